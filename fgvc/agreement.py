@@ -1,0 +1,51 @@
+"""Whether two computations of one graph agree. Export and the GPU start-up check share it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fgvc.errors import VerificationError
+from fgvc.manifest import Precision
+
+Outputs = Mapping[str, NDArray[np.float32]]
+
+# The largest error allowed, as a share of an output's largest magnitude. Rounding stays several
+# times below these; a wrong weight, operator or channel order lands far above.
+TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2}
+
+
+def require_agreement(
+    reference: Outputs, candidate: Outputs, precision: Precision, complaint: str
+) -> None:
+    """Raise `complaint`, its `{}` filled with the finding, unless every output is close."""
+    for name, expected in reference.items():
+        actual = candidate[name]
+        if actual.shape != expected.shape:
+            finding = f"'{name}' has shape {list(actual.shape)}, not {list(expected.shape)}"
+        elif not np.isfinite(actual).all():
+            finding = f"'{name}' holds NaN or infinity"
+        else:
+            rows = _comparable_rows(name, reference, candidate)
+            error = np.abs(actual - expected)[rows].max(initial=0)
+            allowed = TOLERANCE[precision] * _magnitude(name, expected)
+            if error <= allowed:
+                continue
+            finding = f"'{name}' is off by up to {error:.3g}, where {allowed:.3g} is allowed"
+        raise VerificationError(complaint.replace("{}", finding))
+
+
+def _comparable_rows(name: str, reference: Outputs, candidate: Outputs) -> NDArray[np.bool_]:
+    rows = np.ones(len(reference["logits"]), dtype=bool)
+    if name == "heatmap":
+        # It belongs to the top class, which rounding may change in a near tie.
+        rows &= reference["logits"].argmax(1) == candidate["logits"].argmax(1)
+    return rows
+
+
+def _magnitude(name: str, values: NDArray[np.float32]) -> float:
+    if name.endswith("logits"):
+        # An offset common to all classes changes no probability, so it must not widen the limit.
+        # Below 1, errors within the tolerance barely move a probability either.
+        return max(float(np.ptp(values, axis=1).max()) / 2, 1.0)
+    return float(np.abs(values).max())

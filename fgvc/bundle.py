@@ -1,0 +1,86 @@
+"""A bundle's folder, and the checked files in it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from fgvc.errors import BundleError
+from fgvc.files import read_versioned, sha256
+from fgvc.manifest import Graph, Manifest, Precision
+
+MANIFEST_FILE = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
+        folder = Path(folder)
+        if not (folder / MANIFEST_FILE).is_file():
+            cause = f"has no {MANIFEST_FILE}" if folder.exists() else "does not exist"
+            raise BundleError(
+                f"{folder} {cause}. Name a folder that fgvc-export wrote, such as models/dcl."
+            )
+        return cls(folder, read_versioned(folder / MANIFEST_FILE, Manifest, BundleError))
+
+    @property
+    def name(self) -> str:
+        # Not `resolve`: a link such as models/current keeps its name when its target changes.
+        return Path(os.path.normpath(self.folder.absolute())).name
+
+    def variants(self, graph: str, runtime: str) -> dict[str, Precision]:
+        """File name -> precision, for the files of `graph` that suit `runtime`."""
+        variants = self.manifest.graphs[graph].variants
+        return {variant.file: variant.name for variant in variants if runtime in variant.runtimes}
+
+    def graph_file(self, graph: str, runtime: str, variant: str) -> "GraphFile":
+        """The file that `runtime` should open, once its hash is confirmed."""
+        suited = self.variants(graph, runtime)
+        for name, precision in suited.items():
+            if precision == variant:
+                return GraphFile(self, graph, precision, self._confirmed(name))
+        flag = "--torch" if runtime == "torch" else f"--{variant}"
+        choices = [f"--variant {precision}" for precision in suited.values()]
+        remedy = f"Use {' or '.join(choices)}" if choices else f"Export it again with {flag}"
+        if choices and variant == "fp16":
+            remedy += f", or export it again with {flag}"
+        raise BundleError(
+            f"{self.folder} has no {variant} variant for the {runtime} runtime. {remedy}."
+        )
+
+    def _confirmed(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise BundleError(f"{path} is missing. Copy the whole bundle, or export it again.")
+        if sha256(path) != self.manifest.files[name]:
+            raise BundleError(
+                f"{path} does not have the hash in {MANIFEST_FILE}: it was damaged or changed "
+                "after export. Copy the bundle again, or export it again."
+            )
+        return path
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    """What a runtime is given to open."""
+
+    bundle: Bundle
+    graph_name: str
+    precision: Precision
+    path: Path
+
+    @property
+    def graph(self) -> Graph:
+        return self.bundle.manifest.graphs[self.graph_name]
+
+    @property
+    def sha256(self) -> str:
+        return self.bundle.manifest.files[self.path.name]
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        size = self.bundle.manifest.preprocessing.size
+        return size, size, 3

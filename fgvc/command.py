@@ -1,0 +1,52 @@
+"""What every command shares: plain output, and failures as messages rather than tracebacks."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+import typer
+
+from fgvc.errors import FgvcError, install_command
+
+_PACKAGES = ("fgvc", "fgvc_train", "fgvc_export", "fgvc_serve", "fgvc_bench")
+
+
+def application(*commands: Callable[..., None], summary: str | None = None) -> typer.Typer:
+    """One function makes a plain command; several make subcommands."""
+    app = typer.Typer(
+        help=summary,
+        add_completion=False,
+        no_args_is_help=len(commands) > 1,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in commands:
+        app.command()(command)
+    return app
+
+
+def log_to_terminal() -> None:
+    for package in _PACKAGES:
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers = [_Printer()]
+        logger.propagate = False
+
+
+def run(app: typer.Typer, extras: str) -> None:
+    """Run a command whose libraries come with `extras`."""
+    log_to_terminal()
+    try:
+        app()
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: {error.name} is not installed. Run {install_command(extras)}.")
+    except (FgvcError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+class _Printer(logging.Handler):
+    """Looks up `sys.stdout` for each line, because a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        print(self.format(record), file=stream, flush=True)

@@ -1,0 +1,94 @@
+"""`manifest.json`: all that is needed to run a bundle, and the evidence that it is right."""
+
+import hashlib
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from fgvc.files import Record
+from fgvc.framing import Preprocessing
+
+MAIN_GRAPH = "model"
+PAIR_GRAPH = "pair"
+
+Precision = Literal["fp32", "fp16"]
+# A bare name, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+
+
+class Variant(Record):
+    """One file that computes a graph, and the runtimes that it suits."""
+
+    name: Precision
+    file: FileName
+    runtimes: tuple[str, ...]
+
+
+class Graph(Record):
+    """Inputs are uint8 [N,S,S,3], RGB. Outputs are float32 [N, *shape]."""
+
+    inputs: tuple[str, ...]
+    outputs: dict[str, tuple[int, ...]]
+    variants: tuple[Variant, ...]
+
+
+class Difference(Record):
+    """A paired difference in points of top-1 accuracy, with its 95 % interval."""
+
+    points: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.points:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
+
+
+class Verification(Record):
+    """One file, run beside the training model on held-out photos."""
+
+    graph: str
+    variant: Precision
+    runtime: str
+    device: str
+    emulated: bool
+    photos: int
+    max_logit_error: float
+    top1_disagreements: int
+    accuracy: float
+    accuracy_change: Difference
+
+
+class DroppedPart(Record):
+    name: str
+    weights: int
+
+
+class Manifest(Record):
+    format_version: int = 1
+    method: str
+    backbone: str
+    weights_sha256: str
+    labels: tuple[str, ...] = Field(min_length=2)
+    regions: tuple[str, ...] = ()
+    preprocessing: Preprocessing
+    graphs: dict[str, Graph]
+    files: dict[FileName, str]
+    dropped: tuple[DroppedPart, ...] = ()
+    verifications: tuple[Verification, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        main = self.graphs.get(MAIN_GRAPH)
+        if main is None or main.outputs.get("logits") != (len(self.labels),):
+            raise ValueError(f"the graph '{MAIN_GRAPH}' must give one logit per label")
+        for graph in self.graphs.values():
+            if unhashed := {variant.file for variant in graph.variants} - set(self.files):
+                raise ValueError(f"{', '.join(sorted(unhashed))} has no hash")
+        return self
+
+    @cached_property
+    def version(self) -> str:
+        """Changes with anything that defines the answers, but not when a variant is added."""
+        identity = self.model_dump_json(include={"weights_sha256", "labels", "preprocessing"})
+        return hashlib.sha256(identity.encode()).hexdigest()[:8]

@@ -1,0 +1,99 @@
+"""The registry of runtimes, and the choice among them."""
+
+import logging
+import shutil
+from importlib import import_module
+from typing import NamedTuple
+
+from fgvc.bundle import Bundle
+from fgvc.errors import FgvcError, RuntimeUnavailableError, install_command
+from fgvc.runtimes.base import Runtime, RuntimeOptions
+
+__all__ = [
+    "RUNTIMES",
+    "Runtime",
+    "fastest_variant",
+    "open_runtime",
+    "require_runtime",
+    "unavailable",
+]
+
+logger = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    """The module `fgvc.runtimes.<name>`, whose imports come with `extras`.
+
+    Its `runtime_for(options)` returns a `Runtime` class, or raises `RuntimeUnavailableError` with
+    what this machine lacks.
+    """
+
+    extras: str
+    variants: tuple[str, ...]  # fastest first
+    automatic: bool = True
+
+
+# Fastest first.
+RUNTIMES = {
+    "tensorrt": Entry("gpu,tensorrt", ("fp16", "fp32")),
+    "cuda": Entry("gpu", ("fp16", "fp32")),
+    "torch": Entry("train,gpu", ("fp16",), automatic=False),
+    "cpu": Entry("cpu", ("fp32", "fp16")),
+}
+
+
+def open_runtime(
+    bundle: Bundle, graph: str, name: str, variant: str, options: RuntimeOptions
+) -> Runtime:
+    name = _fastest(options) if name == "auto" else name
+    runtime = require_runtime(name, options)
+    if variant == "auto":
+        variant = fastest_variant(bundle, graph, name)
+    elif variant not in RUNTIMES[name].variants:
+        choices = ", ".join(RUNTIMES[name].variants)
+        raise FgvcError(f"The {name} runtime has no variant '{variant}'. Use auto, {choices}.")
+    return runtime(bundle.graph_file(graph, name, variant), options)
+
+
+def fastest_variant(bundle: Bundle, graph: str, name: str) -> str:
+    present, preferred = bundle.variants(graph, name).values(), RUNTIMES[name].variants
+    return next((choice for choice in preferred if choice in present), preferred[0])
+
+
+def unavailable(name: str, options: RuntimeOptions) -> str | None:
+    """Why this machine cannot start a runtime, or None if it can."""
+    try:
+        require_runtime(name, options)
+    except RuntimeUnavailableError as error:
+        return str(error)
+    return None
+
+
+def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
+    if name not in RUNTIMES:
+        raise FgvcError(f"There is no runtime '{name}'. Use auto, {', '.join(RUNTIMES)}.")
+    entry = RUNTIMES[name]
+    try:
+        runtime: type[Runtime] = import_module(f"{__name__}.{name}").runtime_for(options)
+    except ImportError as error:
+        raise RuntimeUnavailableError(
+            f"The {name} runtime cannot start: {error}. Run {install_command(entry.extras)}."
+        ) from error
+    return runtime
+
+
+def _fastest(options: RuntimeOptions) -> str:
+    reasons = {}
+    for name, entry in RUNTIMES.items():
+        if entry.automatic:
+            reason = unavailable(name, options)
+            if reason is None:
+                if name == "cpu" and options.device == "auto" and _has_gpu():
+                    logger.warning("This machine's GPU stays unused. %s", reasons["cuda"])
+                return name
+            reasons[name] = reason
+    raise RuntimeUnavailableError(reasons["cuda" if options.device.startswith("cuda") else "cpu"])
+
+
+def _has_gpu() -> bool:
+    return shutil.which("nvidia-smi") is not None

@@ -1,0 +1,83 @@
+"""ONNX Runtime's CUDA provider, bound to the shared device buffers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from io import StringIO
+
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from fgvc.errors import RuntimeUnavailableError, install_command
+from fgvc.runtimes.base import Runtime, RuntimeOptions
+from fgvc.runtimes.cpu import session_options
+from fgvc.runtimes.gpu import find_gpu
+from fgvc.runtimes.replay import GpuRuntime, Launch
+
+_PROVIDER = "CUDAExecutionProvider"
+_FAILURES = (RuntimeError, native.Fail, native.EPFail, native.RuntimeException)
+
+
+class CudaRuntime(GpuRuntime):
+    name = "cuda"
+
+    def _load(self) -> None:
+        # ONNX Runtime keeps CUDA graphs per thread, and would capture again on any other.
+        self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "fgvc-cuda"))
+        with redirect_stdout(StringIO()) as loader_output:
+            onnxruntime.preload_dlls()
+        provider = {
+            "device_id": self.gpu.number,
+            "user_compute_stream": str(self.stream),
+            "enable_cuda_graph": 1,
+            "cudnn_conv_algo_search": "HEURISTIC",
+            # Tensor cores want NHWC. TF32 would quietly make the FP32 variant less than FP32.
+            "prefer_nhwc": int(self.file.precision == "fp16"),
+            "use_tf32": 0,
+        }
+        try:
+            self._session = onnxruntime.InferenceSession(
+                self.file.path, session_options(), [(_PROVIDER, provider)], enable_fallback=0
+            )
+        except _FAILURES as error:
+            raise RuntimeUnavailableError(
+                f"ONNX Runtime cannot run {self.file.path} on {self.gpu}: {error}"
+            ) from error
+        self._resources.callback(delattr, self, "_session")
+        # Without its libraries the provider is dropped with a log line, whatever the settings.
+        if self._session.get_providers()[0] != _PROVIDER:
+            raise RuntimeUnavailableError(
+                "ONNX Runtime could not load CUDA 13 and cuDNN 9, and would have run on the CPU. "
+                f"Run {install_command('gpu')}. {loader_output.getvalue()}".strip()
+            )
+
+    def _capture(self, size: int) -> Launch:
+        binding = self._session.io_binding()
+        for bind, buffers in (binding.bind_input, self.inputs), (binding.bind_output, self.outputs):
+            for name, buffer in buffers.items():
+                shape = [size, *buffer.row_shape]
+                bind(name, "cuda", self.gpu.number, buffer.dtype.type, shape, buffer.address)
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(size))
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+        def launch() -> None:
+            self._thread.submit(self._session.run_with_iobinding, binding, options).result()
+
+        try:
+            launch()  # The first call with a new id warms up and captures.
+        except _FAILURES as error:
+            raise RuntimeUnavailableError(
+                f"ONNX Runtime cannot run a batch of {size} on {self.gpu}: {error} "
+                "If memory ran out, lower --max-batch."
+            ) from error
+        return launch
+
+
+def runtime_for(options: RuntimeOptions) -> type[Runtime]:
+    find_gpu(options.gpu_index)
+    if _PROVIDER not in onnxruntime.get_available_providers():
+        raise RuntimeUnavailableError(
+            "The installed ONNX Runtime has no CUDA provider. Run `pip uninstall onnxruntime "
+            f"onnxruntime-gpu`, then {install_command('gpu')}."
+        )
+    return CudaRuntime

@@ -1,0 +1,159 @@
+"""What the GPU runtimes share: fixed buffers, padded batch sizes and CUDA graphs.
+
+A CUDA graph replays a whole network with one call, but fixes every shape and address. So each
+input and output has one device buffer, a graph is captured for each of a few batch sizes, and a
+batch runs at the next size up. Rows never mix, so whatever the spare rows hold is harmless.
+"""
+
+import ctypes
+import threading
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from math import prod
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+from cuda.bindings import runtime as cudart
+from numpy.typing import NDArray
+
+from fgvc.agreement import Outputs
+from fgvc.bundle import GraphFile
+from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
+from fgvc.runtimes.gpu import checked, find_gpu
+from fgvc.runtimes.startup import check_against_fp32, padded_sizes
+
+# Queues one batch on the runtime's stream, without waiting for it.
+Launch = Callable[[], object]
+
+
+class DeviceBuffer(NamedTuple):
+    """Room on the GPU for `max_batch` rows of one input or output."""
+
+    address: int
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.row_shape) * self.dtype.itemsize
+
+
+class _Staging(NamedTuple):
+    """One caller's pinned copies of the device buffers, and the events that say they are done."""
+
+    arrays: dict[str, NDArray[Any]]
+    spinning: Any
+    sleeping: Any
+
+
+class GpuRuntime(Runtime):
+    """A subclass loads its network in `_load` and says in `_capture` how a batch is launched."""
+
+    max_batch = 32
+    # One caller fills its pinned buffers while the other's batch runs.
+    concurrency = 2
+
+    def __init__(self, file: GraphFile, options: RuntimeOptions) -> None:
+        super().__init__(file, options)
+        self.gpu = find_gpu(options.gpu_index)
+        self.device = str(self.gpu)
+        self.batch_sizes = padded_sizes(self.max_batch)
+        self._enqueueing = threading.Lock()
+        self._idle: SimpleQueue[_Staging] = SimpleQueue()
+        checked(cudart.cudaSetDevice(self.gpu.number))
+        with ExitStack() as self._resources:
+            self._allocate()
+            self._load()
+            # Largest first, so that the smaller graphs reuse its scratch memory.
+            self._launches = {size: self._capture(size) for size in reversed(self.batch_sizes)}
+            check_against_fp32(self, self.batch_sizes)
+            self._resources = self._resources.pop_all()
+
+    @abstractmethod
+    def _load(self) -> None:
+        """Put the network on the GPU. `self._resources` undoes it on closing."""
+
+    @abstractmethod
+    def _capture(self, size: int) -> Launch:
+        """Capture a graph from the first `size` rows of `self.inputs` to `self.outputs`."""
+
+    def close(self) -> None:
+        super().close()
+        # Holding every staging area means that no batch is in flight.
+        stagings = [self._idle.get() for _ in range(self.concurrency)]
+        self._launches.clear()
+        self._resources.close()
+        for staging in stagings:
+            self._idle.put(staging)
+
+    def _run(self, inputs: Sequence[Images]) -> Outputs:
+        count = len(inputs[0])
+        staging = self._idle.get()
+        try:
+            launch = self._launches[self.batch_sizes[bisect_left(self.batch_sizes, count)]]
+            for name, images in zip(self.inputs, inputs, strict=True):
+                np.stack(list(images), out=staging.arrays[name][:count])
+            # Spinning wakes sooner; under load, decoding has a better use for the core.
+            done = staging.spinning if count == 1 else staging.sleeping
+            checked(cudart.cudaSetDevice(self.gpu.number))
+            with self._enqueueing:
+                for name, buffer in self.inputs.items():
+                    self._copy(buffer.address, staging.arrays[name].ctypes.data, buffer, count)
+                launch()
+                for name, buffer in self.outputs.items():
+                    self._copy(staging.arrays[name].ctypes.data, buffer.address, buffer, count)
+                checked(cudart.cudaEventRecord(done, self.stream))
+            checked(cudart.cudaEventSynchronize(done))
+            return {name: staging.arrays[name][:count].copy() for name in self.outputs}
+        finally:
+            self._idle.put(staging)
+
+    def _copy(self, target: int, source: int, buffer: DeviceBuffer, count: int) -> None:
+        inferred = cudart.cudaMemcpyKind.cudaMemcpyDefault
+        size = count * buffer.row_bytes
+        checked(cudart.cudaMemcpyAsync(target, source, size, inferred, self.stream))
+
+    def _own(self, result: tuple[Any, ...], release: Callable[[Any], object]) -> Any:
+        handle = checked(result)
+        self._resources.callback(release, handle)
+        return handle
+
+    def _device_memory(self, size: int) -> int:
+        address = int(self._own(cudart.cudaMalloc(size), cudart.cudaFree))
+        checked(cudart.cudaMemsetAsync(address, 0, size, self.stream))
+        return address
+
+    def _allocate(self) -> None:
+        # The default stream would wait for all other work on the device.
+        stream = cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking)
+        self.stream = int(self._own(stream, cudart.cudaStreamDestroy))
+        graph = self.file.graph
+        self.inputs = {name: self._buffer(self.file.image_shape, np.uint8) for name in graph.inputs}
+        self.outputs = {
+            name: self._buffer(shape, np.float32) for name, shape in graph.outputs.items()
+        }
+        checked(cudart.cudaStreamSynchronize(self.stream))
+        for _ in range(self.concurrency):
+            buffers = self.inputs | self.outputs
+            arrays = {name: self._pinned(buffer) for name, buffer in buffers.items()}
+            self._idle.put(
+                _Staging(arrays, self._event(0), self._event(cudart.cudaEventBlockingSync))
+            )
+
+    def _buffer(self, row_shape: tuple[int, ...], kind: type[np.generic]) -> DeviceBuffer:
+        dtype = np.dtype(kind)
+        address = self._device_memory(self.max_batch * prod(row_shape) * dtype.itemsize)
+        return DeviceBuffer(address, row_shape, dtype)
+
+    def _pinned(self, buffer: DeviceBuffer) -> NDArray[Any]:
+        size = self.max_batch * buffer.row_bytes
+        address = self._own(cudart.cudaMallocHost(size), cudart.cudaFreeHost)
+        memory = (ctypes.c_byte * size).from_address(address)
+        return np.frombuffer(memory, buffer.dtype).reshape(self.max_batch, *buffer.row_shape)
+
+    def _event(self, flags: int) -> Any:
+        event = cudart.cudaEventCreateWithFlags(flags | cudart.cudaEventDisableTiming)
+        return self._own(event, cudart.cudaEventDestroy)

@@ -1,0 +1,42 @@
+"""The batch sizes that a GPU runtime prepares, and the check that each must pass."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fgvc.agreement import require_agreement
+from fgvc.probes import probe_images
+from fgvc.runtimes.base import Runtime, RuntimeOptions, concatenate
+from fgvc.runtimes.cpu import CpuRuntime
+
+# Odd, so that at every batch size the probes fall on different rows.
+_PROBES = 5
+
+
+def padded_sizes(max_batch: int) -> tuple[int, ...]:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: from 8 on, under a third of a batch is padding."""
+    powers = [2**exponent for exponent in range(max_batch.bit_length())]
+    steps = {*powers, *(power * 3 // 2 for power in powers if power >= 8)}
+    return (*sorted(size for size in steps if size < max_batch), max_batch)
+
+
+def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
+    """Refuse a runtime that, at any of these sizes, differs from the FP32 graph on the CPU."""
+    file = runtime.file
+    size = file.image_shape[0]
+    probes = [probe_images(_PROBES, size, size, seed) for seed in range(len(file.graph.inputs))]
+    fp32 = CpuRuntime(file.bundle.graph_file(file.graph_name, "cpu", "fp32"), RuntimeOptions())
+    reference = fp32.run(*probes)
+
+    order = np.arange(sum(batch_sizes) + _PROBES) % _PROBES
+    batches = np.split(order, np.cumsum(batch_sizes))
+    parts = [
+        runtime.run(*([images[row] for row in batch] for images in probes)) for batch in batches
+    ]
+    require_agreement(
+        {name: values[order] for name, values in reference.items()},
+        concatenate(parts),
+        file.precision,
+        f"{file.path.name} as {runtime} disagrees with the FP32 graph: {{}}. "
+        "It will not be used. Choose another runtime or variant.",
+    )
