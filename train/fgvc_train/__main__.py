@@ -1,0 +1,3 @@
+from fgvc_train.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""`run.json`: every choice that defines a run."""
+
+from typing import Any
+
+from fgvc.files import Record
+from fgvc.framing import Preprocessing
+from fgvc_train.recipe import Recipe
+
+
+class RunConfig(Record):
+    format_version: int = 1
+    method: str
+    backbone: str
+    size: int
+    labels: tuple[str, ...]
+    seed: int = 0
+    recipe: Recipe
+    # The method's own, in full.
+    settings: dict[str, Any]
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        recipe = self.recipe
+        return Preprocessing(
+            size=self.size, resize=recipe.resize, crop_fraction=recipe.crop_fraction
+        )

@@ -1,0 +1,21 @@
+"""The training model's own results on photos."""
+
+from collections.abc import Iterable
+
+import torch
+
+from fgvc_train.feed import Batch
+from fgvc_train.methods.base import Method
+
+
+@torch.no_grad()
+def accuracies(model: Method, batches: Iterable[Batch]) -> dict[str, float]:
+    """Top-1 in per cent, in FP32: `top1`, and `<branch>_top1` for each branch of the method."""
+    model.eval()
+    hits: dict[str, list[torch.Tensor]] = {}
+    for batch in batches:
+        for name, logits in model(batch.images).items():
+            if name.endswith("logits"):
+                correct = logits.argmax(1) == batch.labels
+                hits.setdefault(name.replace("logits", "top1"), []).append(correct)
+    return {name: 100 * torch.cat(parts).double().mean().item() for name, parts in hits.items()}

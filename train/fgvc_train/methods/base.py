@@ -1,0 +1,103 @@
+"""What a method gives the training loop and export."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fgvc.files import Record
+from fgvc_train.backbone import Backbone, Normalise
+from fgvc_train.config import RunConfig
+from fgvc_train.feed import Batch, Feed
+from fgvc_train.recipe import Recipe
+
+Tensors = dict[str, Tensor]
+
+
+class NoSettings(Record):
+    pass
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of training. All that is not in `modules` is frozen and in eval mode.
+
+    Phases with one name, as in an alternation, share one optimiser and one rate schedule.
+    """
+
+    name: str
+    share: float  # of the run's steps, relative to the other phases
+    modules: Sequence[nn.Module]
+    # "loss" is minimised; every scalar in the result is logged.
+    losses: Callable[[Batch], Tensors]
+    # Train with Adam at this constant rate, rather than by the recipe.
+    adam_lr: float | None = None
+    # Runs once before the phase, in eval mode and without gradients. A resumed run does not
+    # repeat it, so it keeps its results in parameters or buffers.
+    prepare: Callable[[Feed], None] | None = None
+
+
+class Method(nn.Module, ABC):
+    """A network with its losses and phases, and the stripped copy of it that ships."""
+
+    Settings: ClassVar[type[Record]] = NoSettings
+    paper_recipe: ClassVar[Recipe]
+    # Recipe fields and settings that `--recipe auto` changes for this method.
+    auto_changes: ClassVar[Mapping[str, Any]] = {}
+    # Attribute -> what it is, for each module that `deploy` leaves out.
+    training_only: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, config: RunConfig, backbone: Backbone) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = backbone
+        self.normalise = Normalise(backbone)
+
+    @abstractmethod
+    def phases(self) -> list[Phase]: ...
+
+    @abstractmethod
+    def forward(self, images: Tensor) -> Tensors:
+        """The training model's own results in eval mode, against which export is checked.
+
+        They are named like the deployed outputs. Each further `<branch>_logits` is scored too.
+        """
+
+    @abstractmethod
+    def deploy(self) -> nn.Module:
+        """Normalised images -> `logits`, `embedding`, `heatmap` and the method's own outputs.
+
+        It may share modules with the method: export copies it before changing anything.
+        """
+
+    def deploy_pair(self) -> nn.Module | None:
+        """(images, partners) -> `logits` and `partner_logits`, if the method has such a graph."""
+        return None
+
+    def forward_pair(self, images: Tensor, partners: Tensor) -> Tensors:
+        """What `forward` is to `deploy`, this is to `deploy_pair`."""
+        raise NotImplementedError
+
+    @property
+    def regions(self) -> tuple[str, ...]:
+        """A name for each row of the output `boxes`: x1, y1, x2, y2 in 0..1 over the input."""
+        return ()
+
+    def batches(self, labels: Sequence[int], random: np.random.Generator) -> list[list[int]]:
+        """One epoch, as indices into `labels`. Every epoch has the same number of batches."""
+        size = min(self.config.recipe.batch_size, len(labels))
+        # The last batch is filled from the first: batch norm needs more than a few photos.
+        order = np.resize(random.permutation(len(labels)), (ceil(len(labels) / size), size))
+        batches: list[list[int]] = order.tolist()
+        return batches
+
+    def finish(self, feed: Feed) -> None:
+        """Runs after the last phase, like `Phase.prepare`: for what is fitted in one go."""
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, label_smoothing=self.config.recipe.label_smoothing)

@@ -1,0 +1,57 @@
+"""How a method is trained: optimiser, schedule and augmentation."""
+
+import math
+from typing import Literal
+
+from pydantic import Field
+
+from fgvc.files import Record
+from fgvc.framing import Resize
+
+
+class Recipe(Record):
+    """The defaults are what most of the papers share. `--set` changes any field."""
+
+    epochs: int = Field(ge=1)
+    batch_size: int = Field(default=16, ge=2)
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    # Of the backbones. New layers learn `head_lr_factor` times as fast.
+    lr: float = Field(gt=0, allow_inf_nan=False)
+    head_lr_factor: float = Field(default=10, gt=0)
+    weight_decay: float = Field(default=0, ge=0)
+    # Shares of a phase. The rate falls to a tenth at each of `lr_steps`; with none, as a cosine.
+    warmup: float = Field(default=0, ge=0, lt=1)
+    lr_steps: tuple[float, ...] = ()
+    label_smoothing: float = Field(default=0, ge=0, lt=1)
+
+    resize: Resize = "squash"
+    crop_fraction: float = Field(default=448 / 512, gt=0, le=1)
+    # A training crop's side is drawn from this range, as a multiple of the test crop's.
+    zoom: tuple[float, float] = (1, 1)
+    rotation: float = Field(default=0, ge=0, le=180)  # degrees either way
+    flip: bool = True
+    val_fraction: float = Field(default=0.1, gt=0, lt=1)
+
+    def lr_factor(self, progress: float) -> float:
+        """The share of the full rate at `progress`, 0 to 1, through a phase."""
+        if progress < self.warmup:
+            return progress / self.warmup
+        if self.lr_steps:
+            return 0.1 ** sum(progress >= step for step in self.lr_steps)
+        return (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
+
+
+def auto_recipe(batch_normalised: bool) -> Recipe:
+    """Networks with layer norms, such as ConvNeXt and ViT, lose their features at higher rates."""
+    return Recipe(
+        epochs=30,
+        optimizer="adamw",
+        lr=2e-4 if batch_normalised else 2e-5,
+        head_lr_factor=10 if batch_normalised else 100,
+        weight_decay=0.05,
+        warmup=0.1,
+        label_smoothing=0.1,
+        resize="crop",
+        zoom=(0.7, 1.15),
+        rotation=10,
+    )

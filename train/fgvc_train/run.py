@@ -1,0 +1,106 @@
+"""A run's folder.
+
+run.json                  the configuration
+photos.json               each photo's path, label and split
+checkpoint.safetensors    while training: the weights, the optimisers' state and the step
+history.json              losses and validation accuracy per epoch
+model.safetensors         once finished: the training model's weights
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from fgvc.errors import invalid_fields
+from fgvc.files import read_versioned, write_atomically, write_record
+from fgvc_train.backbone import create_backbone
+from fgvc_train.config import RunConfig
+from fgvc_train.data import PhotoSet
+from fgvc_train.errors import RunError
+from fgvc_train.methods import method_class
+from fgvc_train.methods.base import Method
+
+CONFIG_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: RunConfig
+
+    @classmethod
+    def create(cls, folder: Path, config: RunConfig, photos: PhotoSet) -> "Run":
+        folder.mkdir(parents=True, exist_ok=True)
+        write_record(folder / CONFIG_FILE, config)
+        write_atomically(folder / "photos.json", photos.model_dump_json().encode())
+        return cls(folder, config)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        if not (folder / CONFIG_FILE).is_file():
+            raise RunError(
+                f"There is no run in {folder}. Train one with `fgvc-train --method NAME --data "
+                "DIR`, or name another folder with --run."
+            )
+        return cls(folder, read_versioned(folder / CONFIG_FILE, RunConfig, RunError))
+
+    @property
+    def weights_file(self) -> Path:
+        return self.folder / "model.safetensors"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    @property
+    def history_file(self) -> Path:
+        return self.folder / "history.json"
+
+    def photos(self) -> PhotoSet:
+        path = self.folder / "photos.json"
+        try:
+            return PhotoSet.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise RunError(f"{path} is damaged ({invalid_fields(error)}). Restore it.") from error
+
+    def history(self) -> list[dict[str, float]]:
+        rows: list[dict[str, float]] = json.loads(self.history_file.read_bytes())
+        return rows
+
+    def load_model(self) -> Method:
+        """The finished training model, on the CPU and in eval mode."""
+        if not self.weights_file.is_file():
+            raise RunError(
+                f"The run in {self.folder} has not finished. Repeat its fgvc-train command with "
+                "--resume."
+            )
+        config = self.config
+        model = method_class(config.method)(config, create_backbone(config.backbone, config.size))
+        model.load_state_dict(load_tensors(self.weights_file)[0])
+        return model.eval().requires_grad_(False)
+
+
+def save_tensors(
+    path: Path, tensors: dict[str, Tensor], notes: dict[str, str] | None = None
+) -> None:
+    # The format holds neither channels-last strides nor tensors that share memory.
+    plain = {
+        name: tensor.detach()
+        .to("cpu", memory_format=torch.contiguous_format, copy=True)
+        .contiguous()
+        for name, tensor in tensors.items()
+    }
+    write_atomically(path, safetensors.torch.save(plain, notes))
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise RunError(f"{path} is damaged ({error}). Restore it, or train again.") from error
