@@ -1,0 +1,3 @@
+from fgvc_export.cli import main
+
+main()

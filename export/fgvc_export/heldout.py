@@ -1,0 +1,95 @@
+"""The photos that export checks on, and the training model's own results on them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fgvc.agreement import Outputs
+from fgvc.colour import Pixels
+from fgvc.images import decode
+from fgvc.runtimes.base import concatenate
+from fgvc_train.data import Photo, PhotoSet, find_photos
+from fgvc_train.data.screening import screen
+from fgvc_train.errors import DataError
+from fgvc_train.run import Run
+
+MOST_PHOTOS = 256
+_BATCH = 8
+
+
+class HeldOut(NamedTuple):
+    pixels: Pixels  # [N,S,S,3]
+    labels: NDArray[np.int64]
+
+
+def held_out_photos(run: Run, data: Path | None) -> HeldOut:
+    """The run's validation photos or, if `data` holds others, those outside its test split."""
+    own = run.photos()
+    validation = own.holding(own.split("val"))
+    if data is None:
+        if not _all_present(validation):
+            raise DataError(
+                f"The run's held-out photos are no longer in {own.root}. Name their new folder, "
+                "or other labelled photos, with --data DIR."
+            )
+        return _load(run, _spread(validation))
+    moved = PhotoSet(root=data, photos=validation.photos)
+    return _load(run, _spread(moved if _all_present(moved) else _others(run, data)))
+
+
+def model_outputs(
+    forward: Callable[..., dict[str, torch.Tensor]], inputs: Sequence[Pixels], device: torch.device
+) -> Outputs:
+    """In full FP32: on a GPU, convolutions would otherwise round to TF32."""
+    parts = []
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for start in range(0, len(inputs[0]), _BATCH):
+            batch = (torch.from_numpy(pixels[start : start + _BATCH]) for pixels in inputs)
+            outputs = forward(*(pixels.to(device) for pixels in batch))
+            parts.append({name: values.cpu().numpy() for name, values in outputs.items()})
+    return concatenate(parts)
+
+
+def _all_present(photos: PhotoSet) -> bool:
+    return all((photos.root / photo.path).is_file() for photo in photos.photos)
+
+
+def _others(run: Run, data: Path) -> PhotoSet:
+    found = find_photos(data)
+    found = found.holding(found.split("val") or found.split("train"))
+    if unknown := {photo.label for photo in found.photos} - set(run.config.labels):
+        raise DataError(
+            f"{data} has classes that the run does not know: {', '.join(sorted(unknown))}. "
+            "Give the folders the names that the run was trained with."
+        )
+    trained_on = {photo.digest for photo in run.photos().split("train")}
+    unseen = [photo for photo in screen(found).photos if photo.digest not in trained_on]
+    if not unseen:
+        raise DataError(
+            f"{data} has no readable photo, in a class folder, that the run was not trained on. "
+            "Name a folder of other labelled photos."
+        )
+    return found.holding(unseen)
+
+
+def _spread(photos: PhotoSet) -> PhotoSet:
+    """At most `MOST_PHOTOS`, taken from each class in turn."""
+    seen: Counter[str] = Counter()
+
+    def turn(photo: Photo) -> int:
+        seen[photo.label] += 1
+        return seen[photo.label]
+
+    return photos.holding(sorted(photos.photos, key=turn)[:MOST_PHOTOS])
+
+
+def _load(run: Run, photos: PhotoSet) -> HeldOut:
+    frame = run.config.preprocessing.frame
+    pixels = [decode(photos.root / photo.path, frame).pixels for photo in photos.photos]
+    labels = [run.config.labels.index(photo.label) for photo in photos.photos]
+    return HeldOut(np.stack(pixels), np.array(labels))

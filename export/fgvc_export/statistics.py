@@ -1,0 +1,23 @@
+"""Comparing two classifiers on the same photos."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fgvc.manifest import Difference
+
+
+def paired_difference(candidate: NDArray[np.bool_], reference: NDArray[np.bool_]) -> Difference:
+    """The change in accuracy, from which photos each classifier got right.
+
+    The interval is Bonett and Price's adjusted Wald interval for paired proportions. Unlike the
+    plain one, it does not shrink to nothing when the two happen to agree on a few photos.
+    """
+    gained, lost = int((candidate & ~reference).sum()), int((reference & ~candidate).sum())
+    count = len(reference) + 2
+    centre = (gained - lost) / count
+    margin = 1.96 * np.sqrt(((gained + lost + 2) / count - centre**2) / count)
+    return Difference(
+        points=100 * (gained - lost) / len(reference),
+        low=100 * max(centre - margin, -1),
+        high=100 * min(centre + margin, 1),
+    )

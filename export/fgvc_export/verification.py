@@ -1,0 +1,88 @@
+"""Running each written file beside the training model."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fgvc.agreement import Outputs, require_agreement
+from fgvc.bundle import Bundle
+from fgvc.colour import Pixels
+from fgvc.manifest import Variant, Verification
+from fgvc.runtimes import Runtime, fastest_variant, open_runtime, unavailable
+from fgvc.runtimes.base import RuntimeOptions, concatenate
+from fgvc_export.statistics import paired_difference
+
+logger = logging.getLogger(__name__)
+
+
+def verify_graph(
+    bundle: Bundle,
+    graph: str,
+    inputs: Sequence[Pixels],
+    labels: NDArray[np.int64],
+    reference: Outputs,
+    tensorrt: bool,
+) -> Iterator[Verification]:
+    """One record for each variant and runtime checked, or a `VerificationError`."""
+    engine_variant = fastest_variant(bundle, graph, "tensorrt")
+    for variant in bundle.manifest.graphs[graph].variants:
+        checks = [_best_check(variant)]
+        if tensorrt and "tensorrt" in variant.runtimes and variant.name == engine_variant:
+            checks.append(("tensorrt", RuntimeOptions()))
+        for name, options in checks:
+            with closing(open_runtime(bundle, graph, name, variant.name, options)) as runtime:
+                yield _verify(runtime, inputs, labels, reference)
+
+
+def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
+    """On a GPU if there is one, since a CPU does not round FP16 the way a GPU does."""
+    on_gpu, on_cpu = ("torch", "torch") if "torch" in variant.runtimes else ("cuda", "cpu")
+    options = RuntimeOptions(max_batch=8)
+    if unavailable(on_gpu, options) is None:
+        return on_gpu, options
+    return on_cpu, RuntimeOptions(device="cpu")
+
+
+def _verify(
+    runtime: Runtime, inputs: Sequence[Pixels], labels: NDArray[np.int64], reference: Outputs
+) -> Verification:
+    file = runtime.file
+    # A lone image first: a batch axis that tracing froze would show here.
+    parts = [slice(0, 1), slice(1, None)][: len(labels)]
+    outputs = concatenate([runtime.run(*(pixels[part] for pixels in inputs)) for part in parts])
+    require_agreement(
+        {name: values for name, values in reference.items() if name in outputs},
+        outputs,
+        file.precision,
+        f"{file.path.name} as {runtime} disagrees with the training model: {{}}. No bundle was "
+        "written. "
+        + (
+            "This network may not bear FP16: export it without --fp16 and --torch."
+            if file.precision == "fp16"
+            else "Upgrade torch and onnxscript, or try another backbone."
+        ),
+    )
+    expected, actual = reference["logits"], outputs["logits"]
+    correct = actual.argmax(1) == labels
+    record = Verification(
+        graph=file.graph_name,
+        variant=file.precision,
+        runtime=runtime.name,
+        device=runtime.device,
+        emulated=file.precision == "fp16" and runtime.device == "cpu",
+        photos=len(labels),
+        max_logit_error=float(np.abs(actual - expected).max()),
+        top1_disagreements=int((actual.argmax(1) != expected.argmax(1)).sum()),
+        accuracy=100 * float(correct.mean()),
+        accuracy_change=paired_difference(correct, expected.argmax(1) == labels),
+    )
+    logger.info(
+        "Verified %s as %s%s on %d photos: largest logit error %.2g, %d top-1 disagreements, "
+        "top-1 %.1f %%.",
+        *(file.path.name, runtime, ", emulated," if record.emulated else "", record.photos),
+        *(record.max_logit_error, record.top1_disagreements, record.accuracy),
+    )
+    return record

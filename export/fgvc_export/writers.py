@@ -1,0 +1,89 @@
+"""Tracing a module, and writing it as ONNX or as a torch program."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from fgvc.errors import FgvcError
+
+# From opset 20 on, TensorRT reads a bilinear GridSample as nearest-neighbour, without a word.
+OPSET = 18
+
+
+def example_inputs(count: int, size: int) -> tuple[Tensor, ...]:
+    """Batches of 2, because tracing takes a size of 1 for a constant."""
+    return tuple(torch.randint(256, (2, size, size, 3), dtype=torch.uint8) for _ in range(count))
+
+
+def trace(module: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
+    batch = {0: torch.export.Dim("batch", min=1)}
+    with _quietly():
+        program = torch.export.export(module, example, dynamic_shapes=((batch,) * len(example),))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names paths on this machine.
+    return program
+
+
+def write_onnx(
+    program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str], path: Path
+) -> None:
+    with _quietly():
+        exported = torch.onnx.export(
+            program,
+            input_names=inputs,
+            output_names=outputs,
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert exported is not None  # None comes only from the TorchScript exporter.
+    model = exported.model
+    ClearMetadataAndDocStringPass()(model)
+    proto = exported.model_proto
+    _tidy(proto.graph)
+    # The exporter keeps its own opset, silently, when it cannot convert to the one asked for.
+    opsets = {entry.domain: entry.version for entry in proto.opset_import}
+    if opsets != {"": OPSET}:
+        raise FgvcError(
+            f"torch {torch.__version__} exported the operator sets {opsets} instead of standard "
+            f"opset {OPSET}. Use another backbone, or upgrade torch and onnxscript."
+        )
+    onnx.save(proto, path)
+
+
+def write_program(program: ExportedProgram, path: Path) -> None:
+    program.example_inputs = None
+    with _quietly():
+        torch.export.save(program, path)
+
+
+def _tidy(graph: onnx.GraphProto) -> None:
+    """Call the batch axis "batch", and drop the notes that the exporter leaves on values."""
+    traced = graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        del value.metadata_props[:]
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param:
+                axis.dim_param = axis.dim_param.replace(traced, "batch")
+    for weight in graph.initializer:
+        del weight.metadata_props[:]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn of their own internals. What matters is checked on the file itself."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
