@@ -1,0 +1,3 @@
+from fgvc_serve.cli import main
+
+main()
