@@ -1,0 +1,3 @@
+from fgvc_bench.cli import main
+
+main()
