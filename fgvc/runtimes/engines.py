@@ -16,6 +16,16 @@ def engine_path(file: GraphFile, tensorrt_version: str, gpu: str, max_batch: int
     return file.bundle.folder / "engines" / (re.sub(r"[^\w.-]+", "_", key) + ".engine")
 
 
+def read_engine(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        logger.warning("%s cannot be read (%s), so it is built again.", path, error.strerror)
+        return None
+
+
 def store_engine(path: Path, plan: bytes) -> None:
     """A bundle on a read-only volume still serves; it builds its engine at each start."""
     try:
