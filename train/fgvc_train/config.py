@@ -13,6 +13,8 @@ class RunConfig(Record):
     backbone: str
     size: int
     labels: tuple[str, ...]
+    # The parts that the data set marks with boxes, for a method that can learn from them.
+    parts: tuple[str, ...] = ()
     seed: int = 0
     recipe: Recipe
     # The method's own, in full.

@@ -60,6 +60,7 @@ def train(request: TrainingRequest) -> Run:
         backbone=request.backbone,
         size=request.size,
         labels=photos.labels,
+        parts=photos.parts,
         seed=request.seed,
         recipe=recipe,
         settings=settings,

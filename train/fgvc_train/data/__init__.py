@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from fgvc_train.data import cub, folders
+from fgvc_train.data.parts_csv import with_listed_parts
 from fgvc_train.data.photos import Photo, PhotoSet
 from fgvc_train.data.screening import screen
 from fgvc_train.data.split import hold_out
@@ -18,7 +19,8 @@ def find_photos(root: Path) -> PhotoSet:
         cause = "is not a folder" if root.exists() else "does not exist"
         raise DataError(f"{root} {cause}. Name a folder that holds one folder of photos per class.")
     root = root.resolve()
-    return PhotoSet(root=root, photos=(cub if cub.recognises(root) else folders).read(root))
+    photos = (cub if cub.recognises(root) else folders).read(root)
+    return PhotoSet(root=root, photos=with_listed_parts(root, photos))
 
 
 def prepare_photos(root: Path, val_fraction: float, seed: int) -> PhotoSet:

@@ -31,6 +31,12 @@ class PhotoSet(Record):
     def labels(self) -> tuple[str, ...]:
         return tuple(sorted({photo.label for photo in self.photos if photo.split == "train"}))
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The parts marked in training photos, in the order of the photo that has the most."""
+        fullest_first = sorted(self.split("train"), key=lambda photo: -len(photo.parts))
+        return tuple(dict.fromkeys(name for photo in fullest_first for name in photo.parts))
+
     def split(self, name: Split) -> list[Photo]:
         return [photo for photo in self.photos if photo.split == name]
 

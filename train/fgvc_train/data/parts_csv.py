@@ -1,0 +1,81 @@
+"""`parts.csv` in a data set's root: the user's own boxes around parts.
+
+    path,part,x1,y1,x2,y2
+    Wren/001.jpg,head,212,80,301,166
+
+A path starts at the root, and corners are in pixels of the upright photo. A photo may lack any
+part, or all. Part names are read in lower case.
+"""
+
+import unicodedata
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+
+from fgvc_train.data.photos import Box, Photo
+from fgvc_train.data.spreadsheet import Row, read_rows
+from fgvc_train.errors import DataError
+
+# Each part costs a backbone.
+MOST_PARTS = 4
+_CORNERS = ("x1", "y1", "x2", "y2")
+
+
+def with_listed_parts(root: Path, photos: tuple[Photo, ...]) -> tuple[Photo, ...]:
+    """`photos` with the parts that the file lists, or as they are if there is no file."""
+    files = sorted(path for path in root.iterdir() if path.name.lower() == "parts.csv")
+    if not files:
+        return photos
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for photo in photos:
+        spellings[_folded(photo.path)].append(photo.path)
+
+    parts: dict[str, dict[str, Box]] = defaultdict(dict)
+    names: set[str] = set()
+    for row in read_rows(files[-1], ("path", "part", *_CORNERS)):
+        if not any(row.cells[corner] for corner in _CORNERS):
+            continue  # The part is hidden in this photo.
+        path, name = _photo_path(row, root, spellings), _folded(row.cells["part"])
+        if not name:
+            raise row.error("the part has no name. Give it one, such as head.")
+        if name in parts[path]:
+            raise row.error(f"{path} already has a box for '{name}'. Keep one of the two.")
+        names.add(name)
+        if len(names) > MOST_PARTS:
+            raise row.error(
+                f"'{name}' is one part too many, after {', '.join(sorted(names - {name}))}. "
+                f"Check its spelling, or keep at most {MOST_PARTS} parts."
+            )
+        parts[path][name] = _box(row)
+    if not names:
+        raise DataError(f"{files[-1]} lists no box. Add a row for each, or remove the file.")
+    return tuple(photo.model_copy(update={"parts": parts[photo.path]}) for photo in photos)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).lower()
+
+
+def _photo_path(row: Row, root: Path, spellings: dict[str, list[str]]) -> str:
+    written = PurePosixPath(row.cells["path"].replace("\\", "/"))
+    path = str(written.relative_to(root) if written.is_relative_to(root) else written)
+    matches = spellings.get(_folded(path), [])
+    if path in matches:
+        return path
+    if len(matches) > 1:
+        raise row.error(f"'{path}' could be {' or '.join(matches)}. Spell it as the file is.")
+    if not matches:
+        raise row.error(
+            f"there is no photo '{path}' in a class folder. Write its path from {root} on, or "
+            "remove the row."
+        )
+    return matches[0]
+
+
+def _box(row: Row) -> Box:
+    x1, y1, x2, y2 = (row.number(corner) for corner in _CORNERS)
+    if min(x2 - x1, y2 - y1) <= 1:
+        raise row.error(
+            f"the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) is not over a pixel wide and "
+            "high. Give its top left and bottom right corners in pixels, not sizes or shares."
+        )
+    return x1, y1, x2, y2
