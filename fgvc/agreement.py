@@ -1,4 +1,9 @@
-"""Whether two computations of one graph agree. Export and the GPU start-up check share it."""
+"""Whether two computations of one graph agree. Export and the GPU start-up check share it.
+
+A graph may choose among candidates, as in a search. It then gives its choices as `<thing>s`, and
+their lead over the runner-up as `<thing>_margin`. In a near tie, rounding may choose otherwise and
+change all that follows, so such an image is left out.
+"""
 
 from collections.abc import Mapping
 
@@ -13,6 +18,8 @@ Outputs = Mapping[str, NDArray[np.float32]]
 # The largest error allowed, as a share of an output's largest magnitude. Rounding stays several
 # times below these; a wrong weight, operator or channel order lands far above.
 TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2}
+NEAR_TIE = 1e-3
+_MARGIN = "_margin"
 
 
 def require_agreement(
@@ -35,8 +42,35 @@ def require_agreement(
         raise VerificationError(complaint.replace("{}", finding))
 
 
+def decided_rows(reference: Outputs) -> NDArray[np.bool_]:
+    """The images with no near tie. If there is none, all: comparing nothing would pass anything."""
+    rows = ~_near_ties(reference)
+    return rows if rows.any() else ~rows
+
+
+def agreeing_share(reference: Outputs, candidate: Outputs, name: str) -> float | None:
+    """Of the choices [N,...,values] in the output `name`, if there is one. Near ties count."""
+    if name not in reference or name not in candidate:
+        return None
+    error = np.abs(candidate[name] - reference[name]).max(-1)
+    return float((error <= TOLERANCE["fp32"]).mean())
+
+
+def _near_ties(reference: Outputs) -> NDArray[np.bool_]:
+    rows = np.zeros(len(reference["logits"]), dtype=bool)
+    for name, margins in reference.items():
+        if name.endswith(_MARGIN):
+            rows |= (np.abs(margins) <= NEAR_TIE).reshape(len(rows), -1).any(1)
+    return rows
+
+
 def _comparable_rows(name: str, reference: Outputs, candidate: Outputs) -> NDArray[np.bool_]:
-    rows = np.ones(len(reference["logits"]), dtype=bool)
+    if name.endswith(_MARGIN):
+        # Whoever wins a near tie, the lead stays small.
+        return np.ones(len(reference[name]), dtype=bool)
+    if name.removesuffix("s") + _MARGIN in reference:
+        return ~_near_ties(reference)
+    rows = decided_rows(reference)
     if name == "heatmap":
         # It belongs to the top class, which rounding may change in a near tie.
         rows &= reference["logits"].argmax(1) == candidate["logits"].argmax(1)
@@ -48,4 +82,7 @@ def _magnitude(name: str, values: NDArray[np.float32]) -> float:
         # An offset common to all classes changes no probability, so it must not widen the limit.
         # Below 1, errors within the tolerance barely move a probability either.
         return max(float(np.ptp(values, axis=1).max()) / 2, 1.0)
+    if name.endswith(_MARGIN):
+        # A difference of two scores carries their rounding, however small it is itself.
+        return max(float(np.abs(values).max()), 1.0)
     return float(np.abs(values).max())

@@ -57,6 +57,8 @@ class Verification(Record):
     top1_disagreements: int
     accuracy: float
     accuracy_change: Difference
+    # For a graph that searches for poses: the share, 0 to 1, that are the training model's.
+    agreeing_poses: float | None = None
 
 
 class DroppedPart(Record):

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from fgvc.agreement import Outputs, require_agreement
+from fgvc.agreement import Outputs, agreeing_share, decided_rows, require_agreement
 from fgvc.bundle import Bundle
 from fgvc.colour import Pixels
 from fgvc.manifest import Variant, Verification
@@ -74,10 +74,11 @@ def _verify(
         device=runtime.device,
         emulated=file.precision == "fp16" and runtime.device == "cpu",
         photos=len(labels),
-        max_logit_error=float(np.abs(actual - expected).max()),
+        max_logit_error=float(np.abs(actual - expected)[decided_rows(reference)].max()),
         top1_disagreements=int((actual.argmax(1) != expected.argmax(1)).sum()),
         accuracy=100 * float(correct.mean()),
         accuracy_change=paired_difference(correct, expected.argmax(1) == labels),
+        agreeing_poses=agreeing_share(reference, outputs, "poses"),
     )
     logger.info(
         "Verified %s as %s%s on %d photos: largest logit error %.2g, %d top-1 disagreements, "
@@ -85,4 +86,6 @@ def _verify(
         *(file.path.name, runtime, ", emulated," if record.emulated else "", record.photos),
         *(record.max_logit_error, record.top1_disagreements, record.accuracy),
     )
+    if record.agreeing_poses is not None:
+        logger.info("It chose the same pose in %.1f %% of searches.", 100 * record.agreeing_poses)
     return record
