@@ -1,0 +1,67 @@
+"""Choosing each part's templates among its crops from the training photos.
+
+The templates ship: a bundle holds them as grey patches of 32 x 32 pixels or so.
+"""
+
+from collections.abc import Iterable
+from math import isqrt
+
+import torch
+from sklearn.cluster import spectral_clustering
+from torch import Tensor
+
+from fgvc_train.feed import Batch
+from fgvc_train.methods.deeplac.boxes import into_view, is_known
+from fgvc_train.methods.deeplac.information import MutualInformation
+from fgvc_train.methods.deeplac.poses import upright
+from fgvc_train.methods.deeplac.search import PoseSearch
+
+_MOST_CROPS = 2000
+_CROPS_PER_CLUSTER = 4  # at least, on average
+_BLOCK = 64
+
+
+def fit_templates(
+    search: PoseSearch, batches: Iterable[Batch], boxes: Tensor, clusters: int, seed: int
+) -> None:
+    """`boxes` [N,P,4] are in the photos' pixels. A part that no view shows keeps its template."""
+    patches, known = [], []
+    for batch in batches:
+        in_view = into_view(boxes[batch.indices], batch.transforms)
+        poses = upright(in_view.nan_to_num())
+        patches.append(search.patches(search.grey(batch.images), poses).cpu())
+        known.append(is_known(in_view).cpu())
+    random = torch.Generator().manual_seed(seed)
+    per_part = torch.cat(patches).unbind(1), torch.cat(known).unbind(1)
+    for table, crops, shown in zip(search.templates, *per_part, strict=True):
+        if count := int(shown.sum()):
+            drawn = crops[shown][torch.randperm(count, generator=random)[:_MOST_CROPS]]
+            table.rows = choose_templates(drawn.to(boxes.device), clusters, seed)
+
+
+def choose_templates(crops: Tensor, clusters: int, seed: int) -> Tensor:
+    """[N,n] -> [2K,n]: the crop most like the rest of each cluster, then their mirror images."""
+    information = MutualInformation().to(crops.device)
+    blocks = [information(block.unsqueeze(0), crops)[0] for block in crops.split(_BLOCK)]
+    # The floor keeps the graph connected, even where a crop is flat.
+    similarity = torch.cat(blocks).cpu().double().fill_diagonal_(0) + 1e-6
+    groups = _cluster((similarity + similarity.T) / 2, clusters, seed)
+    together = groups.unsqueeze(1) == groups
+    centrality = (similarity * together).sum(1)
+    central = [int((centrality * (groups == group)).argmax()) for group in groups.unique()]
+    chosen = crops[central]
+    mirrored = chosen.unflatten(1, (isqrt(crops.shape[1]), -1)).flip(2).flatten(1)
+    return torch.cat([chosen, mirrored])
+
+
+def _cluster(similarity: Tensor, clusters: int, seed: int) -> Tensor:
+    clusters = min(clusters, len(similarity) // _CROPS_PER_CLUSTER)
+    if clusters < 2:
+        return torch.zeros(len(similarity), dtype=torch.long)
+    groups = spectral_clustering(
+        similarity.numpy(),
+        n_clusters=clusters,
+        assign_labels="cluster_qr",
+        random_state=seed % 2**32,
+    )
+    return torch.from_numpy(groups)
