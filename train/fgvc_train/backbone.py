@@ -1,13 +1,14 @@
 """One view of any timm backbone: a middle map, a last map and a pooled vector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
 import torch
+from timm.models.resnet import BasicBlock, Bottleneck
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
@@ -15,6 +16,14 @@ from fgvc_train.errors import SettingsError
 
 PRETRAINED = "pretrained"
 RANDOM = "none"
+# Stages are numbered like a ResNet's layers. A ViT's are the quarters of its blocks.
+EARLY, MIDDLE, LAST = 2, 3, 4
+
+# A block's layers up to where it adds its shortcut, and the activation after that.
+_RESIDUAL_BLOCKS: dict[type, tuple[str, str]] = {
+    BasicBlock: ("conv1 bn1 drop_block act1 aa conv2 bn2 se drop_path", "act2"),
+    Bottleneck: ("conv1 bn1 act1 conv2 bn2 drop_block act2 aa conv3 bn3 se drop_path", "act3"),
+}
 
 
 class Features(NamedTuple):
@@ -25,6 +34,27 @@ class Features(NamedTuple):
 
     def to(self, dtype: torch.dtype) -> "Features":
         return Features(self.map.to(dtype), None if self.prefix is None else self.prefix.to(dtype))
+
+    def scaled(self, factors: Tensor) -> "Features":
+        """Each channel times its factor, [B,C], in the map's own precision."""
+        factors = factors.to(self.map.dtype)
+        prefix = None if self.prefix is None else self.prefix * factors[:, None]
+        return Features(self.map * factors[:, :, None, None], prefix)
+
+
+class Residual(NamedTuple):
+    """A ResNet block before its sum. Its output is `activation(branch + shortcut)`."""
+
+    branch: Tensor
+    shortcut: Tensor
+    activation: Callable[[Tensor], Tensor]
+
+
+class StageEnd(NamedTuple):
+    """A stage's output, and its last block if that is a ResNet's."""
+
+    output: Features
+    residual: Residual | None = None
 
 
 class MapShape(NamedTuple):
@@ -37,12 +67,16 @@ class Backbone(nn.Module, ABC):
 
     Everything enters and leaves in FP32, whatever the layers compute in. So an FP16 export
     converts the backbones alone, and a method's boxes, norms and heads stay exact.
+    `up_to` and `stage_ends` are the exceptions, for methods that work on whole maps in the
+    middle of the network: converting those there and back would cost more than the work.
     """
 
     # Set by a method whose later steps cannot bear this backbone's rounding.
     keep_fp32 = False
     middle_shape: MapShape
     last_shape: MapShape
+    # Stage -> the channels of its output.
+    stage_widths: dict[int, int]
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -63,20 +97,33 @@ class Backbone(nn.Module, ABC):
 
     def middle(self, images: Tensor) -> Features:
         """The map about three quarters of the way through: a ResNet's `layer3`."""
-        return self._front(images.to(self.dtype)).to(torch.float32)
+        return self.up_to(MIDDLE, images).to(torch.float32)
 
     def last(self, middle: Features) -> Features:
-        return self._back(middle.to(self.dtype)).to(torch.float32)
+        return self.onward(MIDDLE, middle)
+
+    def up_to(self, stage: int, images: Tensor) -> Features:
+        """A stage's output, in the precision that the layers compute in."""
+        return self._front(images.to(self.dtype), stage)
+
+    def onward(self, stage: int, features: Features) -> Features:
+        """From a stage's output to the last map."""
+        return self._back(features.to(self.dtype), stage).to(torch.float32)
+
+    def stage_ends(self, images: Tensor) -> tuple[StageEnd, StageEnd]:
+        """At the middle and the last map, in the precision that the layers compute in."""
+        middle = self.up_to(MIDDLE, images)
+        return StageEnd(middle), StageEnd(self._back(middle))
 
     @abstractmethod
     def pool(self, last: Features) -> Tensor:
         """[B,width], pooled the way the backbone was pretrained."""
 
     @abstractmethod
-    def _front(self, images: Tensor) -> Features: ...
+    def _front(self, images: Tensor, stage: int = MIDDLE) -> Features: ...
 
     @abstractmethod
-    def _back(self, middle: Features) -> Features: ...
+    def _back(self, features: Features, stage: int = MIDDLE) -> Features: ...
 
 
 class ConvolutionalBackbone(Backbone):
@@ -99,17 +146,29 @@ class ConvolutionalBackbone(Backbone):
             raise ValueError("its layers do not form a chain")
         if target.ndim != 4 or target.shape[1] != network.num_features:
             raise ValueError("its features are not a [B,C,h,w] map")
-        self._cut = max(i for i, map_ in enumerate(maps) if map_.shape[-1] > target.shape[-1])
-        self.middle_shape = MapShape(*maps[self._cut].shape[1:3])
+        sides = [map_.shape[-1] for map_ in maps]
+        middle = max(i for i, side in enumerate(sides) if side > sides[-1])
+        early = max((i for i, side in enumerate(sides) if side > sides[middle]), default=middle)
+        self._cuts = {EARLY: early, MIDDLE: middle, LAST: len(self._layer_names)}
+        self.stage_widths = {stage: maps[cut].shape[1] for stage, cut in self._cuts.items()}
+        self.middle_shape = MapShape(*maps[middle].shape[1:3])
         self.last_shape = MapShape(*target.shape[1:3])
 
     @property
     def front_layers(self) -> list[nn.Module]:
-        return [self.network.get_submodule(name) for name in self._layer_names[: self._cut]]
+        return self._layers[: self._cuts[MIDDLE]]
 
     @property
     def back_layers(self) -> list[nn.Module]:
-        return [self.network.get_submodule(name) for name in self._layer_names[self._cut :]]
+        return self._layers[self._cuts[MIDDLE] :]
+
+    @property
+    def _layers(self) -> list[nn.Module]:
+        return [self.network.get_submodule(name) for name in self._layer_names]
+
+    def stage_ends(self, images: Tensor) -> tuple[StageEnd, StageEnd]:
+        middle = _stage_end(self.front_layers, images.to(self.dtype))
+        return middle, _stage_end(self.back_layers, middle.output.map)
 
     def pool(self, last: Features) -> Tensor:
         pooled = last.map.mean((2, 3), keepdim=True)
@@ -117,11 +176,11 @@ class ConvolutionalBackbone(Backbone):
         norm = getattr(getattr(self.network, "head", None), "norm", None)
         return (pooled if norm is None else norm(pooled.to(self.dtype)).float()).flatten(1)
 
-    def _front(self, images: Tensor) -> Features:
-        return Features(_through(self.front_layers, images))
+    def _front(self, images: Tensor, stage: int = MIDDLE) -> Features:
+        return Features(_through(self._layers[: self._cuts[stage]], images))
 
-    def _back(self, middle: Features) -> Features:
-        return Features(_through(self.back_layers, middle.map))
+    def _back(self, features: Features, stage: int = MIDDLE) -> Features:
+        return Features(_through(self._layers[self._cuts[stage] :], features.map))
 
 
 class TransformerBackbone(Backbone):
@@ -135,7 +194,8 @@ class TransformerBackbone(Backbone):
                 f"This ViT cuts images into patches of {patch} px, which do not fill {size} px. "
                 f"Use --size {max(1, round(size / patch)) * patch}."
             )
-        self._cut = len(network.blocks) * 3 // 4
+        self._cuts = {stage: len(network.blocks) * stage // LAST for stage in (EARLY, MIDDLE, LAST)}
+        self.stage_widths = dict.fromkeys(self._cuts, network.embed_dim)
         self.middle_shape = self.last_shape = MapShape(network.embed_dim, size // patch)
 
     def pool(self, last: Features) -> Tensor:
@@ -143,14 +203,15 @@ class TransformerBackbone(Backbone):
         pooled: Tensor = self.network.forward_head(tokens, pre_logits=True)
         return pooled.float()
 
-    def _front(self, images: Tensor) -> Features:
+    def _front(self, images: Tensor, stage: int = MIDDLE) -> Features:
         network = self.network
         stem = [network.patch_embed, network._pos_embed, network.norm_pre]
-        return self._features(_through([*stem, *list(network.blocks)[: self._cut]], images))
+        blocks = list(network.blocks)[: self._cuts[stage]]
+        return self._features(_through([*stem, *blocks], images))
 
-    def _back(self, middle: Features) -> Features:
-        layers = [*list(self.network.blocks)[self._cut :], self.network.norm]
-        return self._features(_through(layers, self._tokens(middle)))
+    def _back(self, features: Features, stage: int = MIDDLE) -> Features:
+        layers = [*list(self.network.blocks)[self._cuts[stage] :], self.network.norm]
+        return self._features(_through(layers, self._tokens(features)))
 
     def _features(self, tokens: Tensor) -> Features:
         count, side = self.network.num_prefix_tokens, self.last_shape.side
@@ -225,6 +286,22 @@ def _chain(network: nn.Module) -> Iterable[str]:
             yield from (f"{name}.{block}" for block, _ in child.named_children())
         else:
             yield name
+
+
+def _stage_end(layers: Sequence[Any], values: Tensor) -> StageEnd:
+    # Exact types: a subclass may order its layers differently.
+    if not layers or type(layers[-1]) not in _RESIDUAL_BLOCKS:
+        return StageEnd(Features(_through(layers, values)))
+    *earlier, block = layers
+    values = _through(earlier, values)
+    branch_names, activation_name = _RESIDUAL_BLOCKS[type(block)]
+    branch_layers = (getattr(block, name) for name in branch_names.split())
+    branch = _through((layer for layer in branch_layers if layer is not None), values)
+    shortcut = values if block.downsample is None else block.downsample(values)
+    activation = getattr(block, activation_name)
+    # The block itself adds in place, which would overwrite the branch.
+    output = Features(activation(branch + shortcut))
+    return StageEnd(output, Residual(branch, shortcut, activation))
 
 
 def _through(layers: Iterable[Any], values: Tensor) -> Tensor:
