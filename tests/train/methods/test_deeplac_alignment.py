@@ -24,7 +24,7 @@ SPLIT = (torch.arange(16) >= 8).float().expand(16, 16)  # 0 on the left, 1 on th
 
 @pytest.fixture
 def model():
-    return build("deeplac").eval()
+    return build("deeplac", recipe="paper").eval()
 
 
 def texture():

@@ -40,8 +40,15 @@ class Scorer(IntEnum):
 class DeepLac(Method):
     Settings = DeepLacSettings
     paper_recipe = Recipe(epochs=80, lr=0.001, weight_decay=5e-4)
-    # The localiser goes on learning beside the parts, so its own phase can be the short one.
-    auto_changes: ClassVar = {"whole_share": 40, "localiser_share": 20, "parts_share": 40}
+    auto_changes: ClassVar = {
+        # The localiser goes on learning beside the parts, so its own phase can be the short one.
+        "whole_share": 40,
+        "localiser_share": 20,
+        "parts_share": 40,
+        # On CUB photos, the best of the 189 poses leads the box itself by about this much half of
+        # the time. With far less, four crops in five are turned, and all angles about as often.
+        "stay_bonus": 0.15,
+    }
     training_only: ClassVar = {"heads": "branch heads", "targets": "training photos' boxes"}
     scorer: Tensor
 

@@ -74,7 +74,7 @@ class DeployedLac(nn.Module):
 def align(search: PoseSearch | None, images: Tensor, boxes: Tensor) -> tuple[Poses, Tensor]:
     """The poses and their margins. With no search a pose has no rival, and its margin is 1."""
     if search is None:
-        return upright(boxes), torch.ones_like(boxes[..., 0])
+        return upright(boxes), 1 + 0 * boxes[..., 0]  # not `ones_like`: see `upright`
     poses, _, margin = search(images, boxes)
     return poses, margin
 

@@ -30,7 +30,8 @@ def upright(boxes: Tensor) -> Poses:
     """The square around each of `boxes` [B,K,4]."""
     centre, sides = centre_and_sides(boxes)
     side = sides.amax(-1, keepdim=True)
-    return Poses(centre, side, torch.zeros_like(side))
+    # `zeros_like` would export as shape arithmetic, which ONNX Runtime keeps on the CPU.
+    return Poses(centre, side, 0 * side)
 
 
 def moved(boxes: Tensor, moves: Tensor) -> Poses:
