@@ -30,6 +30,7 @@ class FusionHead(nn.Module):
         logits: Tensor = self.linear(embedding)
         return logits
 
+    @torch.no_grad()
     def fit(
         self,
         batches: Iterable[Batch],
@@ -59,5 +60,5 @@ class FusionHead(nn.Module):
             return total
 
         optimizer.step(loss)
-        self.linear.weight.data.copy_(start + change.detach())
-        self.linear.bias.data.copy_(bias)
+        self.linear.weight.copy_(start + change)
+        self.linear.bias.copy_(bias)

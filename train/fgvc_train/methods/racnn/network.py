@@ -1,0 +1,74 @@
+"""The part of RA-CNN that ships."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fgvc_train.backbone import Backbone
+from fgvc_train.methods.base import Tensors
+from fgvc_train.methods.fusion import FusionHead
+from fgvc_train.methods.plain import activation_map
+from fgvc_train.methods.racnn.proposal import ProposalNet
+from fgvc_train.methods.racnn.zoom import Zoom
+
+
+class Scales(NamedTuple):
+    whole_map: Tensor
+    vectors: list[Tensor]  # three of [B,D]
+    squares: list[Tensor]  # two of [B,3], each within the scale before it
+
+    def boxes(self) -> Tensor:
+        """[B,2,4]: the squares as x1, y1, x2, y2 over the input."""
+        (centre, half_side), (offset, share) = (s.split([2, 1], dim=1) for s in self.squares)
+        side = 2 * half_side
+        in_input = (centre, half_side), (centre + side * (offset - 0.5), side * share)
+        return torch.stack([torch.cat([c - h, c + h], dim=1) for c, h in in_input], dim=1)
+
+
+class Closeup(nn.Module):
+    """One further scale: where to look in the scale before it, and the backbone that looks."""
+
+    def __init__(self, proposal: ProposalNet, zoom: Zoom, backbone: Backbone) -> None:
+        super().__init__()
+        self.proposal = proposal
+        self.zoom = zoom
+        self.backbone = backbone
+
+
+class ZoomingClassifier(nn.Module):
+    """Three scales in a chain, and one head over them all."""
+
+    def __init__(
+        self, backbone: Backbone, scale2: Closeup, scale3: Closeup, fusion: FusionHead
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.scale2 = scale2
+        self.scale3 = scale3
+        self.fusion = fusion
+
+    def forward(self, images: Tensor) -> Tensors:
+        scales = look(images, self.backbone, [self.scale2, self.scale3])
+        embedding = self.fusion.embed(scales.vectors)
+        logits = self.fusion(embedding)
+        weight = self.fusion.linear.weight[:, : self.backbone.width]
+        return {
+            "logits": logits,
+            "embedding": embedding,
+            "heatmap": activation_map(scales.whole_map, weight, logits.argmax(1)),
+            "boxes": scales.boxes(),
+        }
+
+
+def look(images: Tensor, backbone: Backbone, closeups: Sequence[Closeup]) -> Scales:
+    features = backbone(images)
+    scales = Scales(features.map, [backbone.pool(features)], [])
+    for closeup in closeups:
+        squares = closeup.proposal(features.map)
+        images = closeup.zoom(images, squares)
+        features = closeup.backbone(images)
+        scales.squares.append(squares)
+        scales.vectors.append(closeup.backbone.pool(features))
+    return scales
