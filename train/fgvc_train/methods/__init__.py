@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 METHODS = {
     "baseline": "Baseline",
     "dcl": "Dcl",
+    "crossx": "CrossX",
+    "pci": "Pci",
+    "racnn": "RaCnn",
+    "deeplac": "DeepLac",
 }
 
 
