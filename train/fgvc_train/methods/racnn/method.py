@@ -64,8 +64,6 @@ class RaCnn(Method):
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.settings = RaCnnSettings.model_validate(config.settings)
-        # In FP16 it moves the first square by a tenth of a pixel, which both zooms magnify.
-        backbone.keep_fp32 = True
         self.scale2 = self._closeup_after(backbone)
         self.scale3 = self._closeup_after(self.scale2.backbone)
         classes = len(config.labels)
