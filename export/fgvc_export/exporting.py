@@ -1,25 +1,22 @@
 """From a run to a bundle."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from fgvc.bundle import MANIFEST_FILE, Bundle
 from fgvc.files import sha256, write_record
 from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, DroppedPart, Graph, Manifest, Variant
 from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
-from fgvc_export.heldout import held_out_photos, model_outputs
+from fgvc_export.heldout import held_out_photos, reference_for
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
 from fgvc_export.verification import verify_graph
 from fgvc_export.writers import example_inputs, trace, write_onnx, write_program
-from fgvc_train.device import choose_device
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run
 
@@ -38,11 +35,8 @@ class Formats:
 
 
 class _Source(NamedTuple):
-    """A graph to write, and the training model's own way to the same outputs."""
-
     inputs: tuple[str, ...]
     deployed: nn.Module
-    reference: Callable[..., dict[str, Tensor]]
 
 
 def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> Bundle:
@@ -74,16 +68,14 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
             files={path.name: sha256(path) for path in sorted(folder.iterdir())},
             dropped=dropped,
         )
-        device = choose_device().place
-        model.to(device)
-        records = []
-        for name, source in sources.items():
-            # A partner is the next photo, which is of another class: they take turns.
-            inputs = [np.roll(held_out.pixels, -shift, 0) for shift in range(len(source.inputs))]
-            reference = model_outputs(from_pixels(model, source.reference), inputs, device)
-            records += verify_graph(
-                Bundle(folder, manifest), name, inputs, held_out.labels, reference, formats.tensorrt
+        bundle = Bundle(folder, manifest)
+        records = [
+            record
+            for name in graphs
+            for record in verify_graph(
+                bundle, name, *reference_for(model, name, held_out), formats.tensorrt
             )
+        ]
         write_record(
             folder / MANIFEST_FILE, manifest.model_copy(update={"verifications": tuple(records)})
         )
@@ -100,12 +92,6 @@ def dropped_parts(model: Method) -> tuple[DroppedPart, ...]:
     )
 
 
-def from_pixels(
-    model: Method, forward: Callable[..., dict[str, Tensor]]
-) -> Callable[..., dict[str, Tensor]]:
-    return lambda *pixels: forward(*map(model.normalise, pixels))
-
-
 def _including(earlier: Manifest, formats: Formats) -> Formats:
     """Exporting the same run again adds to its bundle."""
     return replace(
@@ -116,9 +102,9 @@ def _including(earlier: Manifest, formats: Formats) -> Formats:
 
 
 def _sources(model: Method) -> dict[str, _Source]:
-    sources = {MAIN_GRAPH: _Source(("image",), model.deploy(), model)}
+    sources = {MAIN_GRAPH: _Source(("image",), model.deploy())}
     if paired := model.deploy_pair():
-        sources[PAIR_GRAPH] = _Source(("image", "partner"), paired, model.forward_pair)
+        sources[PAIR_GRAPH] = _Source(("image", "partner"), paired)
     return sources
 
 

@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from fgvc.agreement import Outputs
 from fgvc.colour import Pixels
 from fgvc.images import decode
+from fgvc.manifest import PAIR_GRAPH
 from fgvc.runtimes.base import concatenate
 from fgvc_train.data import Photo, PhotoSet, find_photos
 from fgvc_train.data.screening import screen
+from fgvc_train.device import choose_device
 from fgvc_train.errors import DataError
+from fgvc_train.methods.base import Method, Tensors
 from fgvc_train.run import Run
 
 MOST_PHOTOS = 256
@@ -25,6 +28,12 @@ _BATCH = 8
 class HeldOut(NamedTuple):
     pixels: Pixels  # [N,S,S,3]
     labels: NDArray[np.int64]
+
+
+class Reference(NamedTuple):
+    inputs: Sequence[Pixels]  # one batch for each input of a graph
+    labels: NDArray[np.int64]
+    outputs: Outputs
 
 
 def held_out_photos(run: Run, data: Path | None) -> HeldOut:
@@ -42,17 +51,20 @@ def held_out_photos(run: Run, data: Path | None) -> HeldOut:
     return _load(run, _spread(moved if _all_present(moved) else _others(run, data)))
 
 
-def model_outputs(
-    forward: Callable[..., dict[str, torch.Tensor]], inputs: Sequence[Pixels], device: torch.device
-) -> Outputs:
+def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
     """In full FP32: on a GPU, convolutions would otherwise round to TF32."""
-    parts = []
+    forward: Callable[..., Tensors] = model
+    inputs = [photos.pixels]
+    if graph == PAIR_GRAPH:
+        forward, inputs = model.forward_pair, [photos.pixels, np.roll(photos.pixels, 1, axis=0)]
+    device, parts = choose_device().place, []
+    model.to(device)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for start in range(0, len(inputs[0]), _BATCH):
+        for start in range(0, len(photos.labels), _BATCH):
             batch = (torch.from_numpy(pixels[start : start + _BATCH]) for pixels in inputs)
-            outputs = forward(*(pixels.to(device) for pixels in batch))
+            outputs = forward(*(model.normalise(pixels.to(device)) for pixels in batch))
             parts.append({name: values.cpu().numpy() for name, values in outputs.items()})
-    return concatenate(parts)
+    return Reference(inputs, photos.labels, concatenate(parts))
 
 
 def _all_present(photos: PhotoSet) -> bool:

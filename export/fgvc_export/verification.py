@@ -34,7 +34,7 @@ def verify_graph(
             checks.append(("tensorrt", RuntimeOptions()))
         for name, options in checks:
             with closing(open_runtime(bundle, graph, name, variant.name, options)) as runtime:
-                yield _verify(runtime, inputs, labels, reference)
+                yield verify_runtime(runtime, inputs, labels, reference)
 
 
 def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
@@ -46,7 +46,7 @@ def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
     return on_cpu, RuntimeOptions(device="cpu")
 
 
-def _verify(
+def verify_runtime(
     runtime: Runtime, inputs: Sequence[Pixels], labels: NDArray[np.int64], reference: Outputs
 ) -> Verification:
     file = runtime.file

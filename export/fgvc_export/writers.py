@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
@@ -46,6 +46,7 @@ def write_onnx(
     assert exported is not None  # None comes only from the TorchScript exporter.
     model = exported.model
     ClearMetadataAndDocStringPass()(model)
+    NameFixPass()(model)  # An inner value may have the name that an output was given.
     proto = exported.model_proto
     _tidy(proto.graph)
     # The exporter keeps its own opset, silently, when it cannot convert to the one asked for.

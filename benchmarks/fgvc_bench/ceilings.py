@@ -1,0 +1,67 @@
+"""What a server cannot exceed: the model with no HTTP, and decoding with no model."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import cycle
+
+import onnxruntime
+
+import fgvc
+from fgvc.bundle import Bundle
+from fgvc.framing import Preprocessing
+from fgvc.images import decode
+from fgvc.machine import usable_cores
+from fgvc.manifest import MAIN_GRAPH
+from fgvc.probes import probe_images
+
+
+@contextmanager
+def bare_model(bundle: Bundle, runtime: str, variant: str) -> Iterator[Callable[[float], float]]:
+    """Gives a function that runs the model for some seconds, and returns its images/s."""
+    size = bundle.manifest.preprocessing.size
+    with fgvc.load(bundle.folder, runtime=runtime, variant=variant) as classifier:
+        loaded = classifier.runtime
+        images = probe_images(loaded.max_batch, size, size)
+        if runtime != "cpu":
+            with ThreadPoolExecutor(loaded.concurrency) as threads:
+                rate = partial(_calls_per_second, partial(loaded.run, images))
+                yield (
+                    lambda seconds: (
+                        len(images) * sum(threads.map(rate, [seconds] * loaded.concurrency))
+                    )
+                )
+            return
+    # ONNX Runtime itself, with none of our code or settings, at the better of two batch sizes.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    path = bundle.graph_file(MAIN_GRAPH, runtime, variant).path
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    yield lambda seconds: max(
+        len(batch) * _calls_per_second(partial(session.run, None, {"image": batch}), seconds / 2)
+        for batch in (images[:1], images)
+    )
+
+
+def decoding_rate(
+    pool: ProcessPoolExecutor, bodies: Sequence[bytes], preprocessing: Preprocessing, seconds: float
+) -> float:
+    """Images/s with one process on every core."""
+    jobs = [pool.submit(_decode_for, bodies, preprocessing, seconds) for _ in range(usable_cores())]
+    return sum(job.result() for job in jobs)
+
+
+def _decode_for(bodies: Sequence[bytes], preprocessing: Preprocessing, seconds: float) -> float:
+    uploads = cycle(bodies)
+    return _calls_per_second(lambda: decode(next(uploads), preprocessing.frame), seconds)
+
+
+def _calls_per_second(call: Callable[[], object], seconds: float) -> float:
+    call()
+    calls, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        call()
+        calls += 1
+    return calls / elapsed

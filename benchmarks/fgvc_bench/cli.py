@@ -1,0 +1,159 @@
+"""`fgvc-bench` and `fgvc-demo`."""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from typer import Option
+
+from fgvc import command
+from fgvc_train.cli import DEFAULT_BACKBONE, DEFAULT_SIZE
+
+Backbone = Annotated[str, Option(help="A timm model's name.")]
+Size = Annotated[int, Option(min=16, help="The input's side in pixels.")]
+MethodName = Annotated[str, Option(help="The method to measure.")]
+Runtimes = Annotated[
+    list[str] | None, Option(help="Repeat for several.  [default: all that start here]")
+]
+Batches = Annotated[list[int] | None, Option(min=1, help="Repeat for several.  [default: 1, 4]")]
+Seconds = Annotated[float, Option(min=0.1, max=3600, help="For each row or round.")]
+Reports = Annotated[Path, Option(help="The folder for the report.")]
+
+REPORTS = Path("reports")
+_BATCHES = [1, 4]
+
+
+def overhead(
+    backbone: Backbone = DEFAULT_BACKBONE,
+    size: Size = DEFAULT_SIZE,
+    runtime: Runtimes = None,
+    batch: Batches = None,
+    seconds: Seconds = 60,
+    out: Reports = REPORTS,
+) -> None:
+    """Test DCL's claim that it costs nothing at inference."""
+    from fgvc_bench import overhead as test
+    from fgvc_bench.report import publish
+    from fgvc_bench.subjects import formats_for, targets
+
+    chosen = targets(runtime)
+    with TemporaryDirectory() as scratch:
+        rivals = test.make_rivals(Path(scratch), backbone, size, formats_for(chosen))
+        timed = test.compare_time(rivals, chosen, batch or _BATCHES, seconds)
+        sections = [test.compare_structure(rivals), timed]
+    publish("overhead", sections, out)
+    print(f"Zero overhead: {test.overall(section.verdict for section in sections)}.")
+
+
+def latency(
+    method: MethodName = "dcl",
+    backbone: Backbone = DEFAULT_BACKBONE,
+    size: Size = DEFAULT_SIZE,
+    runtime: Runtimes = None,
+    batch: Batches = None,
+    seconds: Seconds = 30,
+    out: Reports = REPORTS,
+) -> None:
+    """Time each runtime beside PyTorch eager."""
+    from fgvc_bench.latency import measure_latency
+    from fgvc_bench.report import publish
+    from fgvc_bench.subjects import brief_bundle, formats_for, run_of, targets
+
+    chosen = targets(runtime)
+    with TemporaryDirectory() as scratch:
+        bundle = brief_bundle(Path(scratch), method, backbone, size, formats_for(chosen))
+        section = measure_latency(run_of(bundle), bundle, chosen, batch or _BATCHES, seconds)
+    publish("latency", [section], out)
+
+
+def load(
+    bundle: Annotated[
+        Path | None, Option(help="Serve this.  [default: DCL with random weights]")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(help="Upload these photos.  [default: generated, 500 x 375]")
+    ] = None,
+    backbone: Backbone = DEFAULT_BACKBONE,
+    size: Size = DEFAULT_SIZE,
+    runtime: Annotated[str, Option(help="As for fgvc-serve.")] = "auto",
+    workers: Annotated[
+        list[int] | None, Option(min=1, help="Repeat for several.  [default: the server's]")
+    ] = None,
+    seconds: Seconds = 15,
+    rounds: Annotated[int, Option(min=1, max=100, help="Of each rival.")] = 3,
+    out: Reports = REPORTS,
+) -> None:
+    """Saturate a server on loopback, beside the bare model."""
+    from fgvc.bundle import Bundle
+    from fgvc_bench.load import generated_uploads, measure_load, uploads_from
+    from fgvc_bench.report import publish
+    from fgvc_bench.subjects import brief_bundle, formats_for, targets
+
+    bodies = uploads_from(data) if data else generated_uploads()
+    with TemporaryDirectory() as scratch:
+        if bundle:
+            served = Bundle.open(bundle)
+        else:
+            formats = formats_for(targets(None if runtime == "auto" else [runtime]))
+            served = brief_bundle(Path(scratch), "dcl", backbone, size, formats)
+        section = measure_load(served, runtime, bodies, workers or [None], seconds, rounds)
+    publish("load", [section], out)
+
+
+def methods(
+    data: Annotated[Path, Option(help="Labelled photos with a test split.")],
+    method: Annotated[list[str] | None, Option(help="Repeat for several.  [default: all]")] = None,
+    backbone: Backbone = "resnet18.tv_in1k",
+    size: Size = 224,
+    epochs: Annotated[int, Option(min=1, help="For each method.")] = 12,
+    weights: Annotated[str, Option(help="As for fgvc-train.")] = "pretrained",
+    out: Annotated[Path, Option(help="The folder for the report, runs and bundles.")] = REPORTS,
+) -> None:
+    """Train, export and score the methods on one budget. Run it again to continue."""
+    from fgvc_bench.methods import Budget, compare_methods
+    from fgvc_bench.report import publish
+
+    budget = Budget(data, backbone, size, epochs, weights)
+    publish("methods", compare_methods(method, budget, out / "methods"), out)
+
+
+def gpu(
+    backbone: Backbone = DEFAULT_BACKBONE,
+    size: Size = DEFAULT_SIZE,
+    minutes: Annotated[float, Option(min=1, help="Steps that do not fit are left out.")] = 8,
+    out: Reports = REPORTS,
+) -> None:
+    """Prove a GPU machine: train, export, check, time and serve. Needs no data or network."""
+    from fgvc_bench.gpu import prove_gpu
+    from fgvc_bench.report import publish
+
+    with TemporaryDirectory() as scratch:
+        # Half a minute is kept for starting up and for the report.
+        proof = prove_gpu(Path(scratch), backbone, size, 60 * minutes - 30)
+    publish("gpu", proof.sections, out)
+    if not proof.passed:
+        sys.exit(1)
+
+
+def demo(
+    data: Annotated[
+        Path | None, Option(help="Your own labelled photos.  [default: drawn birds]")
+    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="For the server.")] = 8000,
+    weights: Annotated[str, Option(help="As for fgvc-train.")] = "pretrained",
+) -> None:
+    """Train, export and serve a small DCL model in ./demo, and test its zero-overhead claim."""
+    from fgvc_bench.demo import run_demo
+
+    run_demo(data, port, weights)
+
+
+def main() -> None:
+    summary = "Measure fgvc. Each command writes a report as Markdown and JSON."
+    app = command.application(overhead, latency, load, methods, gpu, summary=summary)
+    command.run(app, extras="bench,cpu")
+
+
+def demo_main() -> None:
+    command.run(command.application(demo), extras="bench,cpu")

@@ -1,0 +1,128 @@
+"""Every method on one backbone and one budget, scored through the server."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import fgvc
+from fgvc.bundle import Bundle
+from fgvc.files import write_record
+from fgvc.probes import probe_images
+from fgvc_bench.report import Section
+from fgvc_bench.scoring import PARTNER_DRAWS, Scores, score
+from fgvc_bench.structure import structure_of
+from fgvc_bench.timing import interleave
+from fgvc_export.exporting import Formats, export
+from fgvc_export.statistics import paired_difference
+from fgvc_train.data import find_photos
+from fgvc_train.errors import DataError
+from fgvc_train.methods import METHODS, method_name
+from fgvc_train.training import TrainingRequest, train
+
+logger = logging.getLogger(__name__)
+
+YARDSTICK = "baseline"
+_TIMING_SECONDS = 10
+
+
+class Budget(NamedTuple):
+    data: Path
+    backbone: str
+    size: int
+    epochs: int
+    weights: str
+
+
+def compare_methods(names: Sequence[str] | None, budget: Budget, folder: Path) -> list[Section]:
+    """Whatever an earlier call finished in `folder` is kept."""
+    methods = list(dict.fromkeys([YARDSTICK, *map(method_name, names or METHODS)]))
+    if not find_photos(budget.data).split("test"):
+        raise DataError(f"{budget.data} has no test photos. Put class folders in train/ and test/.")
+    bundles, scores = {}, {}
+    for method in methods:
+        logger.info("\n== %s ==", method)
+        bundles[method], scores[method] = _finish(method, budget, folder / method)
+
+    sections = [_overview(budget, bundles, scores)]
+    branches = [
+        {"Method": method, "Branch": name.removesuffix("_top1"), "Top-1 %": top1}
+        for method, result in scores.items()
+        for name, top1 in result.own.items()
+        if name != "top1"
+    ]
+    regions = [{"Method": m} | row for m, result in scores.items() for row in result.regions]
+    pairs = [
+        {"Method": method, "Protocol": protocol, "Top-1 %": top1}
+        for method, result in scores.items()
+        for protocol, top1 in result.pairs.items()
+    ]
+    hit = (
+        "A region hits when more than half of it lies in the data set's box of the subject. IoU is "
+        "against the part's own box where there is one, else the subject's. The central box has "
+        "the region's size, in the middle of the photo."
+    )
+    draws = (
+        f"Random partners are the mean of {PARTNER_DRAWS} draws that use no labels or list order."
+    )
+    sections += [
+        Section(title="Branches of the training model", rows=branches),
+        Section(title="Regions", notes=[hit], rows=regions),
+        Section(title="Paired graph", notes=[draws], rows=pairs),
+    ]
+    return [section for section in sections if section.rows]
+
+
+def _finish(method: str, budget: Budget, folder: Path) -> tuple[Bundle, Scores]:
+    data, backbone, size, epochs, weights = budget
+    changes = {"epochs": epochs}
+    request = TrainingRequest(
+        method, data, folder / "run", backbone, size, weights, changes=changes, resume=True
+    )
+    run, out, stored = train(request), folder / "bundle", folder / "scores.json"
+    bundle = export(run, out, Formats(fp16=True)) if not stored.is_file() else Bundle.open(out)
+    if not stored.is_file():
+        write_record(stored, score(run, bundle))
+    return bundle, Scores.model_validate_json(stored.read_bytes())
+
+
+def _overview(
+    budget: Budget, bundles: Mapping[str, Bundle], scores: Mapping[str, Scores]
+) -> Section:
+    image = probe_images(1, budget.size, budget.size)
+    with ExitStack() as stack:
+        runtimes = {
+            method: stack.enter_context(fgvc.load(bundle.folder, max_batch=1)).runtime
+            for method, bundle in bundles.items()
+        }
+        calls = {method: partial(runtime.run, image) for method, runtime in runtimes.items()}
+        times = interleave(calls, _TIMING_SECONDS * len(calls) / len(METHODS))
+    yardstick, rows = np.array(scores[YARDSTICK].correct), []
+    for method, bundle in bundles.items():
+        correct, file = np.array(scores[method].correct), bundle.folder / "model.onnx"
+        rows.append(
+            {
+                "Method": method,
+                "Top-1 % over HTTP": 100 * float(correct.mean()),
+                "Training model": scores[method].own["top1"],
+                "Against baseline (95 %)": None
+                if method == YARDSTICK
+                else paired_difference(correct, yardstick),
+                "GMAC": structure_of(file).macs / 1e9,
+                "FP32 MB": file.stat().st_size / 1e6,
+                "p50 ms": 1000 * float(np.median(times[method])),
+                "Latency / baseline": float(np.median(times[method] / times[YARDSTICK])),
+            }
+        )
+    return Section(
+        title=f"Methods: {budget.backbone} at {budget.size} px, {budget.epochs} epochs",
+        notes=[
+            f"One run each, scored on {len(yardstick)} test photos, as {runtimes[YARDSTICK]}. "
+            "The interval covers the choice of test photos, not that of the training seed."
+        ],
+        rows=rows,
+    )

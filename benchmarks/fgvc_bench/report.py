@@ -1,0 +1,77 @@
+"""A benchmark's results, as JSON for programs and as Markdown for people."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fgvc.files import write_atomically, write_record
+from fgvc_bench.hardware import describe_machine
+
+
+class Section(BaseModel):
+    """One table. A row's keys are its column headings, and its numbers stay unrounded."""
+
+    title: str
+    notes: list[str] = []
+    rows: list[dict[str, Any]] = []
+    verdict: str | None = None
+
+    def markdown(self) -> str:
+        blocks = [f"## {self.title}", *self.notes, _table(self.rows)]
+        if self.verdict:
+            blocks.append(f"**Verdict: {self.verdict}.**")
+        return "\n\n".join(block for block in blocks if block)
+
+
+class Report(BaseModel):
+    benchmark: str
+    time: datetime
+    machine: dict[str, str]
+    sections: list[Section]
+
+    def markdown(self) -> str:
+        facts = {"Time": f"{self.time:%Y-%m-%d %H:%M} UTC"} | self.machine
+        head = "\n".join(f"- {name}: {value}" for name, value in facts.items())
+        sections = (section.markdown() for section in self.sections)
+        return "\n\n".join([f"# fgvc-bench {self.benchmark}", head, *sections]) + "\n"
+
+
+def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> Report:
+    """Print the report and write it to `folder`."""
+    report = Report(
+        benchmark=benchmark,
+        time=datetime.now(UTC),
+        machine=describe_machine(),
+        sections=list(sections),
+    )
+    print("\n" + report.markdown())
+    folder.mkdir(parents=True, exist_ok=True)
+    write_record(folder / f"{benchmark}.json", report)
+    write_atomically(folder / f"{benchmark}.md", report.markdown().encode())
+    print(f"Written to {folder / benchmark}.md and .json")
+    return report
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    if not rows:
+        return ""
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [headings, *([_cell(row.get(heading)) for heading in headings] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    # Users' names, such as those of parts, must stay text.
+    text = "" if value is None else " ".join(str(value).split())
+    return text.replace("|", "\\|").replace("<", "&lt;")

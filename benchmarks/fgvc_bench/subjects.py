@@ -1,0 +1,103 @@
+"""Models to measure, made without data or network, and the runtimes to measure them on."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fgvc.bundle import Bundle
+from fgvc.errors import RuntimeUnavailableError
+from fgvc.probes import probe_images
+from fgvc.runtimes import RUNTIMES, require_runtime, unavailable
+from fgvc.runtimes.base import RuntimeOptions
+from fgvc_bench.drawn import draw_birds
+from fgvc_export.exporting import Formats, export
+from fgvc_train.backbone import create_backbone
+from fgvc_train.run import Run, save_tensors
+from fgvc_train.training import TrainingRequest, train
+
+
+class Target(NamedTuple):
+    runtime: str
+    variant: str
+
+    def __str__(self) -> str:
+        return f"{self.runtime} {self.variant}"
+
+
+def targets(runtimes: Sequence[str] | None = None) -> list[Target]:
+    """Each variant of the named runtimes or, by default, of all that this machine can start."""
+    for name in runtimes or ():
+        require_runtime(name, RuntimeOptions())
+    names = runtimes or [name for name in RUNTIMES if not unavailable(name, RuntimeOptions())]
+    if not names:
+        raise RuntimeUnavailableError(unavailable("cpu", RuntimeOptions()))
+    return [Target(name, variant) for name in names for variant in RUNTIMES[name].variants]
+
+
+def formats_for(chosen: Sequence[Target]) -> Formats:
+    return Formats(
+        fp16=any(target.variant == "fp16" for target in chosen),
+        torch=any(target.runtime == "torch" for target in chosen),
+    )
+
+
+def brief_run(folder: Path, method: str, backbone: str, size: int, photos: int = 2) -> Run:
+    """A run of a few steps from random weights, on `photos` drawn photos of each class."""
+    draw_birds(folder / "photos", train=photos, test=0)
+    weights = folder / "start.safetensors"
+    save_tensors(weights, _lively_weights(backbone, size))
+    changes = {"epochs": 1, "batch_size": 8}
+    request = TrainingRequest(
+        method, folder / "photos", folder / "run", backbone, size, str(weights), changes=changes
+    )
+    with quiet():
+        return train(request)
+
+
+def export_beside(run: Run, formats: Formats) -> Bundle:
+    with quiet():
+        return export(run, run.folder.with_name("bundle"), formats)
+
+
+def brief_bundle(
+    folder: Path, method: str, backbone: str, size: int, formats: Formats, photos: int = 2
+) -> Bundle:
+    return export_beside(brief_run(folder, method, backbone, size, photos), formats)
+
+
+def run_of(bundle: Bundle) -> Run:
+    """The run that `export_beside` was given."""
+    return Run.open(bundle.folder.with_name("run"))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the progress lines of training and export."""
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@torch.no_grad()
+def _lively_weights(name: str, size: int) -> dict[str, torch.Tensor]:
+    """A new network silences its residual branches with zeros, and zeros compute faster."""
+    torch.manual_seed(0)
+    network = create_backbone(name, size).network
+    for weight in network.parameters():
+        if weight.ndim == 1 and weight.abs().max() < 1e-3:
+            weight.uniform_(0.05, 0.2)
+    norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1
+    if norms:
+        pixels = torch.from_numpy(probe_images(8, 128, 128))
+        network.train()(pixels.permute(0, 3, 1, 2) / 64 - 2)
+    weights: dict[str, torch.Tensor] = network.state_dict()
+    return weights

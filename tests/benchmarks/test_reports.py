@@ -1,0 +1,87 @@
+"""Each benchmark runs for real, briefly. Nothing here judges a speed."""
+
+import json
+import os
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from fgvc.errors import FgvcError
+from fgvc_bench.jobs import Job
+from fgvc_bench.latency import measure_latency
+from fgvc_bench.load import measure_load, uploads_from
+from fgvc_bench.methods import Budget, compare_methods
+from fgvc_bench.report import Section, publish
+from fgvc_bench.scoring import score
+from fgvc_bench.subjects import Target
+from tests.support import BACKBONE, command
+
+
+def test_a_report_has_the_machine_exact_json_and_text_that_stays_text(tmp_path):
+    publish("trial", [Section(title="T", rows=[{"Name": "a|<b>\n", "ms": 1.23456}])], tmp_path)
+    stored, text = (
+        json.loads((tmp_path / "trial.json").read_text()),
+        (tmp_path / "trial.md").read_text(),
+    )
+    assert stored["sections"][0]["rows"][0]["ms"] == 1.23456
+    assert "| a\\|&lt;b> | 1.23 |" in text
+    assert f"torch {torch.__version__.partition('+')[0]}" in text
+    assert "cores" in stored["machine"]["CPU"]
+
+
+def test_latency_stands_beside_eager(run_of, bundle_of):
+    rows = measure_latency(
+        run_of("dcl"), bundle_of("dcl"), [Target("cpu", "fp32")], [1, 2], 0.1
+    ).rows
+    assert [(row["Runtime"][:7], row["Batch"]) for row in rows] == [
+        (name, batch) for batch in (1, 2) for name in ("PyTorch", "cpu fp3")
+    ]
+    assert all(0 < row["p50 ms"] <= row["p95 ms"] <= row["p99 ms"] for row in rows)
+    assert rows[1]["Speed / eager"] == pytest.approx(rows[0]["p50 ms"] / rows[1]["p50 ms"])
+
+
+def test_load_drives_a_real_server_without_failures(bundle_of, birds):
+    (row,) = measure_load(bundle_of("dcl"), "cpu", uploads_from(birds), [1], 0.6, rounds=1).rows
+    assert (row["Failed"], row["Workers"]) == (0, 1)
+    ceiling = min(row["Bare model/s"], row["Decoding/s"])
+    assert row["% of the slower"] == pytest.approx(100 * row["Requests/s"] / ceiling)
+
+
+def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path, monkeypatch):
+    monkeypatch.setattr("fgvc_bench.methods._TIMING_SECONDS", 0.1)
+    budget = Budget(birds, BACKBONE, 64, 1, "none")
+    compare_methods(["baseline"], budget, tmp_path)
+    finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/model.*")}
+    rows = compare_methods(["dcl"], budget, tmp_path)[0].rows
+    assert [row["Method"] for row in rows] == ["baseline", "dcl"]
+    assert all(row["Top-1 % over HTTP"] == pytest.approx(row["Training model"]) for row in rows)
+    assert len(finished) == 3
+    assert finished == {path: path.stat().st_mtime_ns for path in finished}
+
+
+def test_a_paired_graph_is_scored_without_same_class_partners_first(run_of, bundle_of):
+    assert next(iter(score(run_of("pci"), bundle_of("pci")).pairs)) == "Random partner"
+
+
+def test_a_job_gives_its_result_or_its_fault_and_ends_at_the_deadline():
+    jobs = [
+        Job(partial(*call)) for call in ((pow, 2, 5), (int, "x"), (os._exit, 3), (time.sleep, 999))
+    ]
+    later = time.monotonic() + 60
+    assert jobs[0].result(later) == 32
+    with pytest.raises(FgvcError, match="ValueError"):
+        jobs[1].result(later)
+    with pytest.raises(FgvcError, match="code 3"):
+        jobs[2].result(later)
+    with pytest.raises(TimeoutError):
+        jobs[3].result(time.monotonic() + 0.1)
+    assert not jobs[3]._process.is_alive()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_the_gpu_benchmark_names_what_is_missing(tmp_path):
+    result = command("bench", "gpu", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "NVIDIA driver" in result.stderr or "[gpu]" in result.stderr
