@@ -43,7 +43,7 @@ class Classifier:
         return self.manifest.labels
 
     @overload
-    def classify(self, images: ImageSource, top_k: int = ...) -> Answer: ...
+    def classify(self, images: ImageSource, top_k: int = ...) -> Answer: ...  # type: ignore[overload-overlap]
     @overload
     def classify(self, images: Iterable[ImageSource], top_k: int = ...) -> list[Answer]: ...
     def classify(

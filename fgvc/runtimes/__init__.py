@@ -75,7 +75,7 @@ def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
     entry = RUNTIMES[name]
     try:
         runtime: type[Runtime] = import_module(f"{__name__}.{name}").runtime_for(options)
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise RuntimeUnavailableError(
             f"The {name} runtime cannot start: {error}. Run {install_command(entry.extras)}."
         ) from error
@@ -83,7 +83,7 @@ def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
 
 
 def _fastest(options: RuntimeOptions) -> str:
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name, entry in RUNTIMES.items():
         if entry.automatic:
             reason = unavailable(name, options)

@@ -151,7 +151,7 @@ class GpuRuntime(Runtime):
     def _pinned(self, buffer: DeviceBuffer) -> NDArray[Any]:
         size = self.max_batch * buffer.row_bytes
         address = self._own(cudart.cudaMallocHost(size), cudart.cudaFreeHost)
-        memory = (ctypes.c_byte * size).from_address(address)
+        memory = memoryview((ctypes.c_byte * size).from_address(address))
         return np.frombuffer(memory, buffer.dtype).reshape(self.max_batch, *buffer.row_shape)
 
     def _event(self, flags: int) -> Any:

@@ -1,6 +1,7 @@
 """The torch program on a GPU."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -74,15 +75,16 @@ def fuse_convolutions(module: torch.fx.GraphModule) -> None:
     for relu in list(module.graph.nodes):
         if not _calls(relu, aten.relu.default, aten.relu_.default):
             continue
-        chain, shortcut = [relu.args[0]], None
+        chain: list[Any] = [relu.args[0]]
+        shortcut = None
         if _calls(chain[0], aten.add.Tensor, aten.add_.Tensor) and not chain[0].kwargs:
             branch, shortcut = chain[0].args
             chain.append(branch)
         convolution = chain[-1]
         if not _calls(convolution, aten.conv2d.default) or any(len(n.users) > 1 for n in chain):
             continue
-        defaults = (None, None, None, [1, 1], [0, 0], [1, 1], 1)
-        source, weight, *rest = (*convolution.args, *defaults[len(convolution.args) :])
+        defaults: tuple[Any, ...] = (None, None, None, [1, 1], [0, 0], [1, 1], 1)
+        source, weight, *rest = convolution.args + defaults[len(convolution.args) :]
         if _kind(convolution)[0] != torch.float16 or rest[-1] != 1:
             continue
         if shortcut is None:

@@ -39,7 +39,7 @@ class Exchange:
     socket: socket.socket
 
     def columns(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
-        slots = np.frombuffer(self.memory, self.slot)
+        slots = np.frombuffer(memoryview(self.memory), self.slot)
         return {name: slots[name] for name in names}
 
 
@@ -134,7 +134,8 @@ class WorkerEnd(_Channel):
         slot = await self._free.get()
         for column, pixels in zip(self._inputs, images, strict=True):
             column[slot] = pixels
-        result = self._pending[slot] = self._loop.create_future()
+        result: asyncio.Future[Row] = self._loop.create_future()
+        self._pending[slot] = result
         if self.closed.done():
             self._received(~slot)
         else:

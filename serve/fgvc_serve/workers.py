@@ -119,7 +119,7 @@ def _work(
     started: Event,
 ) -> None:
     async def serve() -> None:
-        served, ends = [], []
+        served, ends = [], list[WorkerEnd]()
         for card, manifest, exchanges in models:
             graphs = {graph: WorkerEnd(exchange) for graph, exchange in exchanges.items()}
             served.append(ServedModel(card, manifest, graphs))

@@ -32,7 +32,8 @@ class Trainer:
 
     def __init__(self, run: Run, model: Method, photos: PhotoSet, device: Device) -> None:
         self.run, self.device, self.recipe = run, device, run.config.recipe
-        self.model = model.to(device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model
+        model.to(device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.feed = Feed(photos, run.config, model.normalise, device)
         self.labels = self.feed.labels("train")
         self.epoch_length = len(self._epoch_batches(0))

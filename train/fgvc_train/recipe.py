@@ -1,12 +1,15 @@
 """How a method is trained: optimiser, schedule and augmentation."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from fgvc.files import Record
 from fgvc.framing import Resize
+
+
+_Zoom = Annotated[float, Field(ge=0.1, le=4)]
 
 
 class Recipe(Record):
@@ -27,7 +30,7 @@ class Recipe(Record):
     resize: Resize = "squash"
     crop_fraction: float = Field(default=448 / 512, gt=0, le=1)
     # A training crop's side is drawn from this range, as a multiple of the test crop's.
-    zoom: tuple[float, float] = (1, 1)
+    zoom: tuple[_Zoom, _Zoom] = (1, 1)
     rotation: float = Field(default=0, ge=0, le=180)  # degrees either way
     flip: bool = True
     val_fraction: float = Field(default=0.1, gt=0, lt=1)

@@ -122,20 +122,20 @@ def _check_size(size: int) -> None:
 def _reopen(out: Path, config: RunConfig, photos: PhotoSet) -> Run:
     run = Run.open(out)
     before, now = _flat(run.config), _flat(config)
-    if run.photos().photos != photos.photos:
-        raise RunError(
-            f"The photos in {photos.root} are not those that the run in {out} began with. "
-            "Restore them, or train in a new folder."
-        )
     if changed := [f"{key} was {before[key]}" for key in before if before[key] != now.get(key)]:
         raise RunError(
             f"The run in {out} began with other settings: {', '.join(changed)}. Repeat its "
             "command with --resume, or train in a new folder."
         )
+    if run.photos().photos != photos.photos:
+        raise RunError(
+            f"The photos in {photos.root} are not those that the run in {out} began with. "
+            "Restore them, or train in a new folder."
+        )
     return Run.create(out, config, photos)  # The photos' folder may have moved.
 
 
 def _flat(config: RunConfig) -> dict[str, Any]:
-    fields = config.model_dump(mode="json")
+    fields = config.model_dump(mode="json", exclude={"labels", "parts"})  # These follow the photos.
     recipe, settings = fields.pop("recipe"), fields.pop("settings")
     return {**fields, **recipe, **settings}

@@ -26,4 +26,4 @@ class PlainClassifier(nn.Module):
 def activation_map(map_: Tensor, weight: Tensor, classes: Tensor) -> Tensor:
     """[B,h,w]: what each cell of `map_` [B,D,h,w] adds to a class, by `weight` [C,D]."""
     rows = torch.index_select(weight, 0, classes).unsqueeze(1)
-    return (rows @ map_.flatten(2)).squeeze(1).unflatten(1, map_.shape[2:])
+    return torch.unflatten((rows @ map_.flatten(2)).squeeze(1), 1, map_.shape[2:])

@@ -1,0 +1,234 @@
+"""A real server process on loopback, with one worker and with two."""
+
+import os
+import re
+import signal
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+import fgvc
+from fgvc_bench.serving import running_server
+from tests.support import command, photos_in
+
+LIMIT = 200_000
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=lambda workers: f"{workers} workers")
+def client(request, bundle_of):
+    bundles = bundle_of("dcl").folder, f"pairs={bundle_of('pci').folder}", bundle_of("racnn").folder
+    flags = "--workers", request.param, "--max-upload", LIMIT, "--runtime", "cpu"
+    with running_server(*bundles, *flags) as server, connect(server) as connection:
+        yield connection
+
+
+@pytest.fixture(scope="module")
+def uploads(birds):
+    return [path.read_bytes() for path in photos_in(birds)]
+
+
+def connect(server):
+    return httpx.Client(base_url=server.url, timeout=30, trust_env=False)
+
+
+def library(bundle):
+    return fgvc.load(bundle.folder, runtime="cpu")
+
+
+def assert_same(served, expected):
+    expected = expected.model_dump(mode="json")
+    for prediction in expected["predictions"]:
+        prediction["probability"] = pytest.approx(prediction["probability"], abs=1e-6)
+    assert served | {"model": expected["model"]} == expected
+
+
+def files(*contents):
+    return [("file", ("photo.jpg", content)) for content in contents]
+
+
+def test_a_form_and_a_raw_body_give_the_librarys_answer(client, uploads, bundle_of):
+    expected = library(bundle_of("dcl")).classify(uploads[0])
+    as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
+    for response in (
+        client.post("/classify", files={"file": ("鳥.jpg", uploads[0])}, data={"note": "ignored"}),
+        client.post("/classify", content=uploads[0]),
+        client.post("/classify", content=uploads[0], headers=as_curl_sends_it),
+        client.post("/classify", content=iter([uploads[0][:99], uploads[0][99:]])),
+    ):
+        assert response.json()["model"] == "dcl"
+        assert_same(response.json(), expected)
+
+
+def test_the_query_chooses_the_model_and_the_number_of_classes(client, uploads, bundle_of):
+    served = client.post("/classify?model=racnn&top_k=2", content=uploads[0]).json()
+    assert (served["model"], len(served["predictions"]), len(served["regions"])) == ("racnn", 2, 2)
+    assert_same(served, library(bundle_of("racnn")).classify(uploads[0], top_k=2))
+
+
+def test_concurrent_requests_get_their_own_answers_beside_bad_ones(client, uploads, bundle_of):
+    bodies = [body for upload in uploads for body in (upload, upload[:900])]
+    with ThreadPoolExecutor(16) as pool:
+        responses = list(pool.map(lambda body: client.post("/classify", content=body), bodies))
+    assert {response.json()["code"] for response in responses[1::2]} == {"broken_image"}
+    expected = library(bundle_of("dcl")).classify(uploads)
+    for response, answer in zip(responses[::2], expected, strict=True):
+        assert_same(response.json(), answer)
+
+
+def test_a_batch_answers_in_order_and_a_bad_upload_harms_no_other(client, uploads, bundle_of):
+    bad = b"", b"text", bytes(LIMIT + 1)
+    response = client.post("/classify/batch", files=files(*uploads[:20], *bad, uploads[20]))
+    results = response.json()["results"]
+    assert [result["code"] for result in results[20:23]] == [
+        "empty_image",
+        "not_an_image",
+        "too_large",
+    ]
+    expected = library(bundle_of("dcl")).classify(uploads[:21])
+    for result, answer in zip(results[:20] + results[23:], expected, strict=True):
+        assert_same(result, answer)
+
+
+def test_concurrent_pairs_never_meet(client, uploads, bundle_of):
+    def post(pair):
+        form = {"file": pair[0], "partner": pair[1]}
+        return client.post("/classify/pair?model=pairs", files=form).json()["results"]
+
+    pairs, classifier = (
+        list(zip(uploads[:16], uploads[-16:], strict=True)),
+        library(bundle_of("pci")),
+    )
+    with ThreadPoolExecutor(8) as pool:
+        for pair, results in zip(pairs, pool.map(post, pairs), strict=True):
+            for result, answer in zip(results, classifier.classify_pair(*pair), strict=True):
+                assert_same(result, answer)
+
+
+FORM = {"Content-Type": "multipart/form-data; boundary=b"}
+CUT_SHORT = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\nabc'
+REFUSALS = [
+    ("/classify", {}, 400, "empty_image"),
+    ("/classify", {"json": {"url": "photo.jpg"}}, 415, "not_an_image"),
+    ("/classify", {"content": bytes(LIMIT + 1)}, 413, "too_large"),
+    ("/classify", {"files": files(bytes(LIMIT + 1))}, 413, "too_large"),
+    ("/classify", {"files": {"image": b"x"}}, 400, "missing_file"),
+    ("/classify", {"files": files(b"x", b"y")}, 400, "too_many_files"),
+    ("/classify", {"content": CUT_SHORT, "headers": FORM}, 400, "bad_multipart"),
+    (
+        "/classify",
+        {"content": b"x", "headers": {"Content-Type": "multipart/form-data"}},
+        400,
+        "bad_multipart",
+    ),
+    ("/classify?top_k=0", {"content": b"x"}, 422, "bad_query"),
+    ("/classify?model=absent", {"content": b"x"}, 404, "unknown_model"),
+    ("/classify/batch", {"content": b"x"}, 415, "not_multipart"),
+    ("/classify/batch", {"files": files(*[b"x"] * 257)}, 413, "too_many_files"),
+    ("/classify/pair", {"files": {"file": b"x", "partner": b"y"}}, 400, "no_pair_graph"),
+    ("/classify/pair?model=pairs", {"files": files(b"x")}, 400, "missing_file"),
+    ("/models", {}, 405, "method_not_allowed"),
+    ("/predict", {}, 404, "not_found"),
+]
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "status", "code"), REFUSALS, ids=[r[3] for r in REFUSALS]
+)
+def test_a_bad_request_gets_its_status_and_cause(client, path, options, status, code):
+    response = client.post(path, **options)
+    assert (response.status_code, response.json()["code"]) == (status, code)
+    assert response.json()["detail"].endswith(".")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Content-Length: 9000000000\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n" % (LIMIT + 1, bytes(LIMIT + 1)),
+    ],
+    ids=["declared", "chunked"],
+)
+def test_a_huge_upload_is_refused_before_it_ends(client, rest):
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as connection:
+        connection.sendall(b"POST /classify HTTP/1.1\r\nHost: test\r\n" + rest)
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_models_and_probes(client, bundle_of):
+    assert client.base_url.host == "127.0.0.1"
+    assert [client.get(probe).status_code for probe in ("/healthz", "/readyz")] == [200, 200]
+    cards = client.get("/models").json()["models"]
+    assert [(card["name"], card["method"]) for card in cards][:2] == [
+        ("dcl", "dcl"),
+        ("pairs", "pci"),
+    ]
+    assert (cards[0]["runtime"], cards[0]["variant"]) == ("cpu", "fp32")
+    assert tuple(cards[0]["labels"]) == bundle_of("dcl").manifest.labels
+
+
+def test_the_docs_page_needs_no_other_host_and_describes_the_upload(client):
+    links = re.findall(r'(?:src|href)="([^"]+)"', client.get("/docs").text)
+    assert len(links) >= 2
+    assert all(link.startswith("/") and client.get(link).is_success for link in links)
+    body = client.get("/openapi.json").json()["paths"]["/classify"]["post"]["requestBody"]
+    assert body["content"]["multipart/form-data"]["schema"]["required"] == ["file"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_port_in_use_is_an_error_and_never_shared(client, bundle_of, workers):
+    port = client.base_url.port
+    result = command("serve", bundle_of("dcl").folder, "--port", port, "--workers", workers)
+    assert result.returncode == 1
+    assert "another --port" in result.stderr
+
+
+def workers_of(server):
+    children = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text()
+    return [int(pid) for pid in children.split() if b"spawn_main" in command_line(pid)]
+
+
+def command_line(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return b""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_dead_worker_is_replaced_and_none_outlives_a_killed_server(bundle_of, uploads):
+    with running_server(bundle_of("dcl").folder, "--workers", 2) as server:
+        os.kill(victim := workers_of(server)[0], signal.SIGKILL)
+        wait_until(lambda: victim not in workers_of(server) and len(workers_of(server)) == 2)
+        for _ in range(12):
+            with connect(server) as fresh:
+                assert fresh.post("/classify", content=uploads[0]).status_code == 200
+        workers = workers_of(server)
+        server.process.kill()
+        wait_until(lambda: not any(map(command_line, workers)))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_finishes_an_upload_that_has_begun(bundle_of, uploads, workers):
+    with running_server(bundle_of("dcl").folder, "--workers", workers) as server:
+        address = "127.0.0.1", httpx.URL(server.url).port
+        with socket.create_connection(address, timeout=30) as connection:
+            head = "POST /classify HTTP/1.1\r\nHost: test\r\nExpect: 100-continue\r\n"
+            connection.sendall(f"{head}Content-Length: {len(uploads[0])}\r\n\r\n".encode())
+            assert connection.recv(999).startswith(b"HTTP/1.1 100")
+            server.process.terminate()
+            time.sleep(0.5)
+            connection.sendall(uploads[0])
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        assert server.process.wait(30) in (0, -signal.SIGTERM)

@@ -1,0 +1,126 @@
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fgvc.probes import probe_images
+from fgvc_train.augment import plain_view, random_view
+from fgvc_train.data import find_photos, prepare_photos
+from fgvc_train.errors import DataError
+from tests.support import build, encoded
+
+
+def write_photos(root, *paths):
+    for path, pixels in zip(paths, probe_images(len(paths), 24, 16), strict=True):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(encoded(pixels))
+    return root
+
+
+def held_out(root, seed=0):
+    return {photo.path for photo in prepare_photos(root, 0.25, seed).split("val")}
+
+
+def test_class_folders_as_people_keep_them(tmp_path, caplog):
+    good = ["Émeu/2020/album/a.JPG", "Émeu/b", "雀/a.png", "雀/b.png"]
+    write_photos(tmp_path, *good, ".cache/x.png", "雀/._a.png")
+    (tmp_path / "雀/Thumbs.db").write_bytes(b"junk")
+    (tmp_path / "雀/empty.jpg").touch()
+    (tmp_path / "雀/loop").symlink_to(tmp_path / "雀")
+    (tmp_path / "no photos").mkdir()
+    photos = prepare_photos(tmp_path, 0.1, 0)
+    assert [photo.path for photo in photos.photos] == good
+    assert photos.labels == ("Émeu", "雀")
+    assert [message for message in caplog.messages if "Skipped" in message] == [
+        f"Skipped {tmp_path}/雀/empty.jpg: The image is empty (0 bytes)."
+    ]
+
+
+def test_given_splits_are_kept_and_classes_match_by_name(tmp_path):
+    write_photos(tmp_path, "Train/a/1", "Train/b/1", "valid/b/2", "test/b/3")
+    photos = prepare_photos(tmp_path, 0.1, 0).photos
+    assert {(p.label, p.split) for p in photos} == {
+        ("a", "train"),
+        ("b", "train"),
+        ("b", "val"),
+        ("b", "test"),
+    }
+
+
+def test_cubs_layout(tmp_path):
+    write_photos(tmp_path, "images/x/1.jpg", "images/x/2.jpg", "images/x/unlisted.jpg")
+    lists = {
+        "images": "1 x/1.jpg\r\n2 x/2.jpg\r\n\r\n",
+        "classes": "1 001.Least_Auklet\n2 002.Crested_Auklet\n",
+        "image_class_labels": "2 1\n1 2\n",
+        "train_test_split": "1 1\n2 0\n",
+        "bounding_boxes": "1 1.0 2.0 10.0 5.0\n",
+    }
+    for name, text in lists.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    assert [(p.path, p.label, p.split, p.box) for p in find_photos(tmp_path).photos] == [
+        ("images/x/1.jpg", "Crested Auklet", "train", (1, 2, 11, 7)),
+        ("images/x/2.jpg", "Least Auklet", "test", None),
+    ]
+    (tmp_path / "train_test_split.txt").write_text("1 1\n")
+    with pytest.raises(DataError, match="no row for the id '2'"):
+        find_photos(tmp_path)
+
+
+def test_the_split_is_seeded_stratified_and_spares_the_test_photos(birds):
+    assert held_out(birds) == held_out(birds) != held_out(birds, seed=1)
+    assert list(Counter(path.rsplit("/", 1)[0] for path in held_out(birds)).values()) == [3, 3, 3]
+    assert all(path.startswith("train/") for path in held_out(birds))
+
+
+def test_copies_of_a_photo_stay_together_and_a_lone_photo_trains(tmp_path):
+    write_photos(tmp_path, *(f"a/first/{number}" for number in range(8)), "b/only")
+    shutil.copytree(tmp_path / "a/first", tmp_path / "a/second")
+    names = Counter(path.rsplit("/", 1)[1] for path in held_out(tmp_path))
+    assert list(names.values()) == [2, 2]
+    assert "only" not in names
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        (["1.png", "2.png"], "DIR/CLASS/photo"),
+        (["a/1", "a/2"], "two classes"),
+        (["a/1", "b/1"], "Add more photos"),
+        (["train/a/1", "train/b/1", "test/B/1"], "no training photos: B"),
+    ],
+)
+def test_photos_that_cannot_be_trained_on_say_why(tmp_path, paths, message):
+    with pytest.raises(DataError, match=message):
+        prepare_photos(write_photos(tmp_path, *paths), 0.1, 0)
+
+
+CONFIGS = [build("baseline", size=64, resize=resize).config for resize in ("crop", "squash", "pad")]
+
+
+@given(st.sampled_from(CONFIGS), st.integers(0, 999), st.sampled_from([(300, 200), (90, 120)]))
+def test_a_views_transform_says_where_a_point_of_the_photo_went(config, seed, size):
+    width, height = size
+    photo = np.zeros((height, width, 3), np.uint8)
+    x, y = width // 2 + 4, height // 2 - 3
+    photo[y - 4 : y + 4, x - 4 : x + 4, 0] = 255
+    random = np.random.default_rng(seed)
+    for view in plain_view(photo, config.preprocessing), random_view(photo, config, random):
+        redness = view.pixels[..., 0].astype(float) - view.pixels[..., 1]
+        expected = 64 * view.transform @ (x, y, 1)
+        if expected.min() > 6 and expected.max() < 58:
+            centre = (np.indices((64, 64))[::-1] * redness).sum((1, 2)) / redness.sum() + 0.5
+            np.testing.assert_allclose(centre, expected, atol=0.6)
+
+
+def test_real_cub(real_data):
+    photos = find_photos(real_data / "cub30")
+    assert (len(photos.labels), len(photos.split("train")), len(photos.split("test"))) == (
+        30,
+        900,
+        819,
+    )
+    assert "Black footed Albatross" in photos.labels
