@@ -8,7 +8,6 @@ from pydantic import Field
 from fgvc.files import Record
 from fgvc.framing import Resize
 
-
 _Zoom = Annotated[float, Field(ge=0.1, le=4)]
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from fgvc_train.augment import plain_view, random_view
 from fgvc_train.methods.deeplac.boxes import into_photo, into_view
-from fgvc_train.methods.deeplac.information import MutualInformation
+from fgvc_train.methods.deeplac.information import MutualInformation, standardise
 from fgvc_train.methods.deeplac.localiser import localisation_loss
 from fgvc_train.methods.deeplac.poses import move_table, moved, upright
 from fgvc_train.methods.deeplac.targets import object_and_detail
@@ -102,12 +102,14 @@ def test_a_crop_is_its_box_and_turns_with_its_pose(model):
     torch.testing.assert_close(turned, plain.rot90(1, (2, 3)), atol=1e-4, rtol=0)
 
 
-def test_templates_are_one_crop_of_each_kind_and_its_mirror_image():
+def test_templates_are_a_blend_of_each_kind_and_its_mirror_image():
     torch.manual_seed(0)
     kinds = torch.rand(3, 256)
     crops = (kinds.repeat(8, 1) + 0.03 * torch.randn(24, 256)).clamp(0, 1)
     chosen, mirrored = choose_templates(crops, clusters=3, seed=0).chunk(2)
     assert sorted(torch.cdist(chosen, kinds).argmin(1).tolist()) == [0, 1, 2]
+    nearest_crop = torch.cdist(chosen, standardise(crops)).amin(1)
+    assert (torch.cdist(chosen, standardise(kinds)).amin(1) < nearest_crop / 2).all()
     assert torch.equal(mirrored.reshape(3, 16, 16), chosen.reshape(3, 16, 16).flip(2))
     assert len(choose_templates(crops, clusters=30, seed=0)) <= 12
     assert len(choose_templates(crops[:1], clusters=30, seed=0)) == 2

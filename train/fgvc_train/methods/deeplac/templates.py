@@ -1,6 +1,7 @@
 """Choosing each part's templates among its crops from the training photos.
 
-The templates ship: a bundle holds them as grey patches of 32 x 32 pixels or so.
+The templates ship, and a bundle must not show the user's photos. So each is a blend of several
+crops, where the paper keeps a single one.
 """
 
 from collections.abc import Iterable
@@ -12,19 +13,20 @@ from torch import Tensor
 
 from fgvc_train.feed import Batch
 from fgvc_train.methods.deeplac.boxes import into_view, is_known
-from fgvc_train.methods.deeplac.information import MutualInformation
+from fgvc_train.methods.deeplac.information import MutualInformation, standardise
 from fgvc_train.methods.deeplac.poses import upright
 from fgvc_train.methods.deeplac.search import PoseSearch
 
 _MOST_CROPS = 2000
 _CROPS_PER_CLUSTER = 4  # at least, on average
+_BLENDED = 8
 _BLOCK = 64
 
 
 def fit_templates(
     search: PoseSearch, batches: Iterable[Batch], boxes: Tensor, clusters: int, seed: int
 ) -> None:
-    """`boxes` [N,P,4] are in the photos' pixels. A part that no view shows keeps its template."""
+    """`boxes` [N,P,4] are in the photos' pixels. A part seen too seldom to blend stays flat."""
     patches, known = [], []
     for batch in batches:
         in_view = into_view(boxes[batch.indices], batch.transforms)
@@ -34,13 +36,13 @@ def fit_templates(
     random = torch.Generator().manual_seed(seed)
     per_part = torch.cat(patches).unbind(1), torch.cat(known).unbind(1)
     for table, crops, shown in zip(search.templates, *per_part, strict=True):
-        if count := int(shown.sum()):
+        if (count := int(shown.sum())) >= _BLENDED:
             drawn = crops[shown][torch.randperm(count, generator=random)[:_MOST_CROPS]]
             table.rows = choose_templates(drawn.to(boxes.device), clusters, seed)
 
 
 def choose_templates(crops: Tensor, clusters: int, seed: int) -> Tensor:
-    """[N,n] -> [2K,n]: the crop most like the rest of each cluster, then their mirror images."""
+    """[N,n] -> [2K,n]: a blend around each cluster's most typical crop, then the mirror images."""
     information = MutualInformation().to(crops.device)
     blocks = [information(block.unsqueeze(0), crops)[0] for block in crops.split(_BLOCK)]
     # The floor keeps the graph connected, even where a crop is flat.
@@ -49,7 +51,9 @@ def choose_templates(crops: Tensor, clusters: int, seed: int) -> Tensor:
     together = groups.unsqueeze(1) == groups
     centrality = (similarity * together).sum(1)
     central = [int((centrality * (groups == group)).argmax()) for group in groups.unique()]
-    chosen = crops[central]
+    # By distance, not by MI, for which a negative is as near and would cancel out in a blend.
+    nearest = torch.cdist(crops[central], crops).argsort(dim=1, stable=True)[:, :_BLENDED]
+    chosen = standardise(crops[nearest].mean(1))
     mirrored = chosen.unflatten(1, (isqrt(crops.shape[1]), -1)).flip(2).flatten(1)
     return torch.cat([chosen, mirrored])
 
