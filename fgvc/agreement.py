@@ -9,7 +9,7 @@ few images' other outputs by more than rounding would. Every box must then still
 other outputs are judged by the median image.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,10 @@ def require_agreement(
                 continue
             finding = f"'{name}' is off by up to {error:.3g}, where {allowed:.3g} is allowed"
         raise VerificationError(complaint.replace("{}", finding))
+
+
+def makes_choices(outputs: Iterable[str]) -> bool:
+    return any(name.endswith(_MARGIN) for name in outputs)
 
 
 def decided_rows(reference: Outputs) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ from io import StringIO
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+from fgvc.agreement import makes_choices
 from fgvc.errors import RuntimeUnavailableError, install_command
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.cpu import session_options
@@ -14,7 +15,13 @@ from fgvc.runtimes.gpu import find_gpu
 from fgvc.runtimes.replay import GpuRuntime, Launch
 
 _PROVIDER = "CUDAExecutionProvider"
-_FAILURES = (RuntimeError, native.Fail, native.EPFail, native.RuntimeException)
+_FAILURES = (
+    RuntimeError,
+    native.Fail,
+    native.EPFail,
+    native.RuntimeException,
+    native.NotImplemented,
+)
 
 
 class CudaRuntime(GpuRuntime):
@@ -25,14 +32,16 @@ class CudaRuntime(GpuRuntime):
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "fgvc-cuda"))
         with redirect_stdout(StringIO()) as loader_output:
             onnxruntime.preload_dlls()
+        half = self.file.precision == "fp16"
         provider = {
             "device_id": self.gpu.number,
             "user_compute_stream": str(self.stream),
             "enable_cuda_graph": 1,
             "cudnn_conv_algo_search": "HEURISTIC",
-            # Tensor cores want NHWC. TF32 would quietly make the FP32 variant less than FP32.
-            "prefer_nhwc": int(self.file.precision == "fp16"),
-            "use_tf32": 0,
+            "prefer_nhwc": int(half),  # as tensor cores want it
+            # Off, convolutions of any type lose the tensor cores. On, FP32 parts are rounded, which
+            # neither the FP32 variant nor a search among near-equal candidates can bear.
+            "use_tf32": int(half and not makes_choices(self.file.graph.outputs)),
         }
         try:
             self._session = onnxruntime.InferenceSession(
@@ -68,7 +77,8 @@ class CudaRuntime(GpuRuntime):
         except _FAILURES as error:
             raise RuntimeUnavailableError(
                 f"ONNX Runtime cannot run a batch of {size} on {self.gpu}: {error} "
-                "If memory ran out, lower --max-batch."
+                "If memory ran out, lower --max-batch. "
+                f"If cuDNN is missing, run {install_command('gpu')}."
             ) from error
         return launch
 

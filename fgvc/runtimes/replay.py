@@ -69,6 +69,7 @@ class GpuRuntime(Runtime):
             self._load()
             # Largest first, so that the smaller graphs reuse its scratch memory.
             self._launches = {size: self._capture(size) for size in reversed(self.batch_sizes)}
+            self._resources.callback(self._launches.clear)
             check_against_fp32(self, self.batch_sizes)
             self._resources = self._resources.pop_all()
 
@@ -84,7 +85,6 @@ class GpuRuntime(Runtime):
         super().close()
         # Holding every staging area means that no batch is in flight.
         stagings = [self._idle.get() for _ in range(self.concurrency)]
-        self._launches.clear()
         self._resources.close()
         for staging in stagings:
             self._idle.put(staging)

@@ -85,7 +85,7 @@ def fuse_convolutions(module: torch.fx.GraphModule) -> None:
             continue
         defaults: tuple[Any, ...] = (None, None, None, [1, 1], [0, 0], [1, 1], 1)
         source, weight, *rest = convolution.args + defaults[len(convolution.args) :]
-        if _kind(convolution)[0] != torch.float16 or rest[-1] != 1:
+        if _kind(convolution)[0] != torch.float16 or rest[-1] != 1 or _channels(weight) % 8:
             continue
         if shortcut is None:
             fused, arguments = aten.cudnn_convolution_relu.default, (source, weight, *rest)
@@ -102,6 +102,11 @@ def fuse_convolutions(module: torch.fx.GraphModule) -> None:
 
 def _calls(node: object, *targets: object) -> bool:
     return isinstance(node, torch.fx.Node) and node.target in targets
+
+
+def _channels(weight: torch.fx.Node) -> int:
+    """The fused kernels are slow unless the input's channels fill a tensor core's row."""
+    return int(weight.meta["val"].shape[1])
 
 
 def _kind(node: torch.fx.Node) -> tuple[torch.dtype, str]:

@@ -46,18 +46,20 @@ class Feed:
         """A split in order, as the server would see it."""
         count, size = len(self.photos.split(split)), self.config.recipe.batch_size
         draws = [Draw(range(start, min(start + size, count))) for start in range(0, count, size)]
-        # Starting the workers takes longer than decoding a few hundred photos.
-        return self._load(split, draws, self.device.loader_workers if count > 512 else 0)
+        return self._load(split, draws, count)
 
     def augmented(self, draws: Iterable[Draw]) -> Iterator[Batch]:
-        return self._load("train", draws, self.device.loader_workers)
+        return self._load(
+            "train", draws, len(self.photos.split("train")) * self.config.recipe.epochs
+        )
 
-    def _load(self, split: Split, draws: Iterable[Draw], workers: int) -> Iterator[Batch]:
+    def _load(self, split: Split, draws: Iterable[Draw], views: int) -> Iterator[Batch]:
         loader = DataLoader(
             _Batches(self.photos, self.photos.split(split), self.labels(split), self.config),
             sampler=draws,
             batch_size=None,
-            num_workers=workers,
+            # Starting the workers takes longer than decoding a few hundred photos.
+            num_workers=self.device.loader_workers if views > 512 else 0,
             pin_memory=self.device.is_gpu,
             # Its own generator: starting a loader must not advance the one that methods draw from.
             generator=torch.Generator(),

@@ -63,7 +63,8 @@ def create_optimizer(phase: Phase, recipe: Recipe) -> torch.optim.Optimizer:
         for (lr, decay), weights in groups.items()
     ]
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(settings, momentum=0.9, fused=True)
+        # Not fused: that leaves its momentum uninitialised if loss scaling skips the first step.
+        return torch.optim.SGD(settings, momentum=0.9)
     return torch.optim.AdamW(settings, fused=True)
 
 
