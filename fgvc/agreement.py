@@ -5,8 +5,8 @@ their lead over the runner-up as `<thing>_margin`. In a near tie, rounding may c
 change all that follows, so such an image is left out.
 
 A graph may also zoom in on its `boxes`. FP16 moves those by a fraction of a pixel, which changes a
-few images' other outputs by more than rounding would. Every box must then still agree, and the
-other outputs are judged by the median image.
+few images' other outputs by more than rounding would. Every box must then still agree, and so
+must the median image's other outputs; the worst image's may be five times as far off.
 """
 
 from collections.abc import Iterable, Mapping
@@ -23,6 +23,7 @@ Outputs = Mapping[str, NDArray[np.float32]]
 # times below these; a wrong weight, operator or channel order lands far above.
 TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2}
 NEAR_TIE = 1e-3
+_ODD_ZOOM = 5
 _MARGIN = "_margin"
 
 
@@ -40,9 +41,12 @@ def require_agreement(
         else:
             rows = _comparable_rows(name, reference, candidate)
             errors = np.abs(actual - expected).reshape(len(rows), -1).max(1)[rows]
-            typical = zooms_moved and name != "boxes" and errors.size
-            error = np.median(errors) if typical else errors.max(initial=0)
-            allowed = TOLERANCE[precision] * _magnitude(name, expected)
+            error, allowed = (
+                errors.max(initial=0),
+                TOLERANCE[precision] * _magnitude(name, expected),
+            )
+            if zooms_moved and name != "boxes" and error > allowed >= np.median(errors):
+                allowed *= _ODD_ZOOM
             if error <= allowed:
                 continue
             finding = f"'{name}' is off by up to {error:.3g}, where {allowed:.3g} is allowed"

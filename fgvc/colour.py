@@ -26,15 +26,22 @@ def flatten(image: Image.Image) -> Pixels:
             grey[values == image.info["transparency"]] = 255
         image = Image.fromarray(grey)
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    elif image.mode == "CMYK" and (transform := _transform(image.info.get("icc_profile"), "CMYK")):
+        overlay = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(overlay, mask=overlay)
+    elif image.mode == "CMYK" and (transform := _transform(_profile(image), "CMYK")):
         image = transform.apply(image)
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
-    transform = _transform(profile, "RGB")
+def to_srgb(pixels: Pixels, source: Image.Image) -> Pixels:
+    transform = _transform(_profile(source), "RGB")
     return np.asarray(transform.apply(Image.fromarray(pixels))) if transform else pixels
+
+
+def _profile(image: Image.Image) -> bytes | None:
+    profile = image.info.get("icc_profile")
+    return profile if isinstance(profile, bytes) else None  # A TIFF's tag may have any type.
 
 
 @lru_cache(maxsize=8)

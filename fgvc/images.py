@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from math import ceil
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import BinaryIO, NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -31,9 +31,13 @@ if Image.MAX_IMAGE_PIXELS is not None:
 cv2.setNumThreads(0)
 
 # EXIF orientation -> OpenCV's flip code. From 5 on, a transposition comes first.
-_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_FLIPS: dict[object, int] = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _TRANSPOSED = (5, 6, 7, 8)
-_DECODER_FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error)
+# Pillow passes on whatever a malformed field makes its parsers raise.
+_DECODER_FAULTS = (
+    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error),
+    *(TypeError, LookupError, ArithmeticError),
+)
 
 
 class Picture(NamedTuple):
@@ -47,14 +51,28 @@ class Picture(NamedTuple):
 
 def decode(source: ImageSource, framing: Framing) -> Picture:
     """Cut from an image the frame that `framing` chooses, given its upright width and height."""
-    if isinstance(source, str | os.PathLike):
-        return _decode_file(Path(source), framing)
+    if not isinstance(source, str | os.PathLike):
+        encoded = isinstance(source, bytes | bytearray | memoryview)
+        return _decode(io.BytesIO(source) if encoded else _wrap(source), framing)  # type: ignore[arg-type]
     try:
-        if isinstance(source, bytes | bytearray | memoryview):
-            content = bytes(source)
-            with _open(content) as image:
-                return _cut(image, framing, content if image.format in ("JPEG", "MPO") else None)
-        return _cut(source if isinstance(source, Image.Image) else _wrap(source), framing, None)
+        with Path(source).open("rb") as file:
+            return _decode(file, framing)
+    except OSError as error:
+        raise ImageError(
+            f"{source} cannot be read: {error.strerror}.", "unreadable_file"
+        ) from error
+    except ImageError as error:
+        raise ImageError(f"{source}: {error}", error.code) from error
+
+
+def _decode(source: BinaryIO | Image.Image, framing: Framing) -> Picture:
+    try:
+        if isinstance(source, Image.Image):
+            return _cut(source, framing, None)
+        # The header comes first, so a video among the photos is never read whole.
+        with _open(source) as image:
+            source.seek(0)
+            return _cut(image, framing, source.read() if image.format in ("JPEG", "MPO") else None)
     except Image.DecompressionBombError as error:
         raise _too_large() from error
     except _DECODER_FAULTS as error:
@@ -63,20 +81,11 @@ def decode(source: ImageSource, framing: Framing) -> Picture:
         ) from error
 
 
-def _decode_file(path: Path, framing: Framing) -> Picture:
-    try:
-        return decode(path.read_bytes(), framing)
-    except OSError as error:
-        raise ImageError(f"{path} cannot be read: {error.strerror}.", "unreadable_file") from error
-    except ImageError as error:
-        raise ImageError(f"{path}: {error}", error.code) from error
-
-
-def _open(content: bytes) -> Image.Image:
-    if not content:
+def _open(file: BinaryIO) -> Image.Image:
+    if not file.read(1):
         raise ImageError("The image is empty (0 bytes).", "empty_image")
     try:
-        return Image.open(io.BytesIO(content), formats=FORMATS)
+        return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError as error:
         raise ImageError(
             f"The content is not an image in a supported format. Use {', '.join(FORMATS)}.",
@@ -84,7 +93,16 @@ def _open(content: bytes) -> Image.Image:
         ) from error
 
 
+def _orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except _DECODER_FAULTS:
+        return None  # Viewers, too, show a photo with damaged EXIF as it is stored.
+
+
 def _wrap(array: object) -> Image.Image:
+    if isinstance(array, Image.Image):
+        return array
     if not isinstance(array, np.ndarray):
         given = type(array).__name__
     elif array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
@@ -112,7 +130,7 @@ def _cut(image: Image.Image, framing: Framing, jpeg: bytes | None) -> Picture:
         raise ImageError("The image has no pixels.", "empty_image")
     if jpeg is None:
         image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = _orientation(image)
     width, height = image.size[::-1] if orientation in _TRANSPOSED else image.size
     frame = framing(width, height)
 
@@ -129,7 +147,7 @@ def _cut(image: Image.Image, framing: Framing, jpeg: bytes | None) -> Picture:
     pixels = _resize(
         pixels[rows, columns], frame.width - before - after, frame.height - above - below
     )
-    pixels = to_srgb(pixels, image.info.get("icc_profile"))
+    pixels = to_srgb(pixels, image)
     if above or below or before or after:
         padded = cv2.copyMakeBorder(
             pixels, above, below, before, after, cv2.BORDER_CONSTANT, value=PADDING

@@ -33,7 +33,8 @@ def test_values_that_are_not_finite_never_agree(fault):
 
 
 def test_only_fp16_zooms_that_moved_slightly_excuse_an_odd_image():
-    assert agrees("fp16", ONE_IMAGE, box_error=4e-4)
-    assert not agrees("fp16", 1, box_error=4e-4)
+    assert agrees("fp16", 0.5 * ONE_IMAGE, box_error=4e-4)
+    assert not agrees("fp16", ONE_IMAGE, box_error=4e-4)
+    assert not agrees("fp16", 0.5, box_error=4e-4)
     assert not agrees("fp16", 0, box_error=0.05 * ONE_IMAGE[..., None])
-    assert not agrees("fp32", ONE_IMAGE, box_error=4e-4)
+    assert not agrees("fp32", 0.01 * ONE_IMAGE, box_error=4e-4)

@@ -100,6 +100,20 @@ def test_a_colour_profile_is_applied_unless_it_is_srgb_or_broken():
         assert distance(pixels(encoded(PHOTO, icc_profile=profile)), pixels(expected.copy())) < 0.5
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_does_not_cost_the_photo(format):
+    damaged = encoded(PHOTO, format, exif=b"Exif\0\0II*\0", dpi=(72, 72))
+    np.testing.assert_array_equal(pixels(damaged), pixels(encoded(PHOTO, format)))
+
+
+@pytest.mark.parametrize("profile", ["text", 7])
+def test_a_profile_tag_of_the_wrong_type_is_ignored(profile):
+    image = Image.fromarray(PHOTO)
+    image.info["icc_profile"] = profile
+    np.testing.assert_array_equal(pixels(image), pixels(PHOTO))
+
+
 def test_a_jpeg_with_stray_bytes_between_markers_is_read():
     content = encoded(PHOTO, "JPEG")
     flawed = content.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1)
