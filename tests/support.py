@@ -1,6 +1,7 @@
 """What tests of several stages share."""
 
 import io
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -81,3 +82,7 @@ def command(stage, *arguments, cwd=None, **options):
 
 def photos_in(folder):
     return sorted(Path(folder).rglob("*.jpg"))
+
+
+def validation_top1(run):
+    return json.loads(run.history_file.read_text())[-1]["val_top1"]

@@ -3,7 +3,7 @@ import safetensors.torch
 import timm
 import torch
 
-from fgvc_train.backbone import Normalise, create_backbone
+from fgvc_train.backbone import MIDDLE, Normalise, create_backbone
 from fgvc_train.errors import SettingsError
 from tests.support import FAMILIES, disturb
 
@@ -14,9 +14,9 @@ def test_the_adapter_computes_what_timm_does(name):
     # Built with zeroed residual branches and changed later, as when a run is loaded.
     backbone = disturb(create_backbone(name, 96))
     images = torch.randn(2, 3, 96, 96)
-    middle, last = backbone.middle(images), backbone(images)
+    middle, last = backbone.up_to(MIDDLE, images), backbone(images)
     torch.testing.assert_close(backbone.pool(last), backbone.network(images))
-    torch.testing.assert_close(backbone.last(middle).map, last.map)
+    torch.testing.assert_close(backbone.onward(MIDDLE, middle).map, last.map)
     for features, shape in (middle, backbone.middle_shape), (last, backbone.last_shape):
         assert features.map.shape == (2, shape.channels, shape.side, shape.side)
 

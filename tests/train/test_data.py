@@ -50,6 +50,17 @@ def test_given_splits_are_kept_and_classes_match_by_name(tmp_path):
     }
 
 
+def test_copies_of_training_photos_are_never_scored(tmp_path, caplog):
+    write_photos(tmp_path, "train/a/1", "train/a/2", "train/b/1", "train/stray.jpg")
+    for split in "val", "test":
+        shutil.copytree(tmp_path / "train/a", tmp_path / split / "a")
+    photos = prepare_photos(tmp_path, 0.1, 0)
+    assert {photo.path[:6] for photo in photos.photos} == {"train/"}
+    assert len(photos.split("val")) == 1
+    assert "4 validation or test photo(s)" in caplog.text
+    assert "stray.jpg" in caplog.text
+
+
 def test_cubs_layout(tmp_path):
     write_photos(tmp_path, "images/x/1.jpg", "images/x/2.jpg", "images/x/unlisted.jpg")
     lists = {
@@ -88,6 +99,7 @@ def test_copies_of_a_photo_stay_together_and_a_lone_photo_trains(tmp_path):
     ("paths", "message"),
     [
         (["1.png", "2.png"], "DIR/CLASS/photo"),
+        (["val/a/1", "test/b/1"], "no train folder"),
         (["a/1", "a/2"], "two classes"),
         (["a/1", "b/1"], "Add more photos"),
         (["train/a/1", "train/b/1", "test/B/1"], "no training photos: B"),

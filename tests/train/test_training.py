@@ -17,7 +17,7 @@ from fgvc_train.recipe import Recipe
 from fgvc_train.run import Run, load_tensors, save_tensors
 from fgvc_train.schedule import plan
 from fgvc_train.training import train
-from tests.support import command, tiny_request
+from tests.support import build, command, tiny_request, validation_top1
 
 
 def interrupted(request, monkeypatch):
@@ -39,7 +39,7 @@ def test_it_learns_and_the_stored_model_is_the_trained_one(method, birds, tmp_pa
     run = train(tiny_request(method, birds, tmp_path, size=64, changes=changes, device="auto"))
     model = run.load_model()
     feed = Feed(run.photos(), run.config, model.normalise, choose_device("cpu"))
-    assert accuracies(model, feed.plain("val"))["top1"] == run.history()[-1]["val_top1"]
+    assert accuracies(model, feed.plain("val"))["top1"] == validation_top1(run)
     assert accuracies(model, feed.plain("test"))["top1"] > 75
     assert not run.checkpoint_file.exists()
 
@@ -63,12 +63,17 @@ def test_resuming_with_other_settings_or_photos_is_refused(birds, tmp_path, monk
         train(replace(request, changes={**request.changes, "epochs": 3}))
     with pytest.raises(RunError, match="seed was 0"):
         train(replace(request, seed=1))
+    save_tensors(tmp_path / "start.safetensors", build("dcl").backbone.network.state_dict())
+    with pytest.raises(RunError, match="weights was none"):
+        train(replace(request, weights=str(tmp_path / "start.safetensors")))
+    with pytest.raises(RunError, match="Continue it with --resume"):
+        train(replace(request, resume=False))
     with pytest.raises(RunError, match="not those"):
         train(replace(request, data=birds / "train"))
 
 
 def test_neither_a_run_nor_other_files_are_overwritten(birds, run_of, tmp_path):
-    with pytest.raises(RunError, match="--resume"):
+    with pytest.raises(RunError, match=r"overwritten\. Choose"):
         train(tiny_request("dcl", birds, run_of("dcl").folder))
     (tmp_path / "model.safetensors").write_text("the user's")
     with pytest.raises(RunError, match="another --out"):
@@ -88,9 +93,10 @@ def test_a_failed_write_spares_the_last_checkpoint(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_diverging_run_stops_and_suggests_a_rate(birds, tmp_path):
+@pytest.mark.parametrize("changes", [{"lr": 1e30}, {"lr": 1e30, "epochs": 1, "batch_size": 99}])
+def test_a_diverging_run_stops_even_in_its_last_step(birds, tmp_path, changes):
     with pytest.raises(RunError, match="--lr"):
-        train(tiny_request("baseline", birds, tmp_path, changes={"lr": 1e30}))
+        train(tiny_request("baseline", birds, tmp_path, changes=changes))
     assert not (tmp_path / "model.safetensors").exists()
 
 
@@ -99,7 +105,8 @@ def test_a_diverging_run_stops_and_suggests_a_rate(birds, tmp_path):
     [
         ({"changes": {"tile": 2}}, "It has: tiles"),
         ({"changes": {"epochs": 0}}, "epochs"),
-        ({"changes": {"zoom": [2, 0]}}, "zoom"),
+        ({"changes": {"zoom": [1.2, 0.7]}}, "zoom"),
+        ({"changes": {"lr_steps": [60, 120]}}, "lr_steps"),
         ({"size": 200}, "multiple of 32"),
         ({"size": 0}, "size"),
     ],

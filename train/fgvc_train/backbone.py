@@ -95,13 +95,6 @@ class Backbone(nn.Module, ABC):
         """The last map."""
         return self._back(self._front(images.to(self.dtype))).to(torch.float32)
 
-    def middle(self, images: Tensor) -> Features:
-        """The map about three quarters of the way through: a ResNet's `layer3`."""
-        return self.up_to(MIDDLE, images).to(torch.float32)
-
-    def last(self, middle: Features) -> Features:
-        return self.onward(MIDDLE, middle)
-
     def up_to(self, stage: int, images: Tensor) -> Features:
         """A stage's output, in the precision that the layers compute in."""
         return self._front(images.to(self.dtype), stage)

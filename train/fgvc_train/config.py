@@ -11,6 +11,8 @@ class RunConfig(Record):
     format_version: int = 1
     method: str
     backbone: str
+    # What the backbone started from: pretrained, none, or the SHA-256 of a file.
+    weights: str = "pretrained"
     size: int
     labels: tuple[str, ...]
     # The parts that the data set marks with boxes, for a method that can learn from them.

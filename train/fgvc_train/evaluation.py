@@ -10,12 +10,17 @@ from fgvc_train.methods.base import Method
 
 @torch.no_grad()
 def accuracies(model: Method, batches: Iterable[Batch]) -> dict[str, float]:
-    """Top-1 in per cent, in FP32: `top1`, and `<branch>_top1` for each branch of the method."""
+    """Top-1 in per cent, in FP32: `top1`, and `<branch>_top1` for each branch of the method.
+
+    It is NaN where the logits are not finite.
+    """
     model.eval()
     hits: dict[str, list[torch.Tensor]] = {}
     for batch in batches:
         for name, logits in model(batch.images).items():
             if name.endswith("logits"):
-                correct = logits.argmax(1) == batch.labels
+                correct = (logits.argmax(1) == batch.labels).where(
+                    logits.isfinite().all(1), torch.nan
+                )
                 hits.setdefault(name.replace("logits", "top1"), []).append(correct)
     return {name: 100 * torch.cat(parts).double().mean().item() for name, parts in hits.items()}

@@ -62,6 +62,7 @@ class Trainer:
                 for position, (step, batch) in enumerate(zip(steps, batches, strict=False)):
                     if step.begins_phase or position == 0:
                         self._enter(step.phase, prepare=step.begins_phase)
+                        terms.pop("loss", None)  # The phases' losses are not comparable.
                         bar.update(task, description=f"Epoch {epoch + 1}/{self.epochs}")
                     for name, value in self._step(step, batch).items():
                         terms[name].append(value.detach().float())
@@ -103,21 +104,25 @@ class Trainer:
         return losses
 
     def _end_epoch(self, row: dict[str, float]) -> None:
-        if not math.isfinite(row["loss"]):
-            raise RunError(
-                f"The loss became {row['loss']} in epoch {len(self.history) + 1}. Train again in a "
-                f"new folder, with a lower rate such as --lr {self.recipe.lr / 10:g}."
-            )
+        self._require_finite(row["loss"])
         last = len(self.history) + 1 == self.epochs
         if last:
             self.model.eval().requires_grad_(False)
             with torch.no_grad():
                 self.model.finish(self.feed)
         scores = accuracies(self.model, self.feed.plain("val"))
+        self._require_finite(scores["top1"])
         self.history.append(row | {f"val_{name}": score for name, score in scores.items()})
         write_atomically(self.run.history_file, json.dumps(self.history, indent=1).encode())
         if not last:
             save_checkpoint(self.run.checkpoint_file, self.model, self.optimizers, self.history)
+
+    def _require_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise RunError(
+                f"Training diverged to NaN or infinity in epoch {len(self.history) + 1}. Train "
+                f"again in a new folder, with a lower rate such as --lr {self.recipe.lr / 10:g}."
+            )
 
     def _log_epoch(self, phase: Phase, seconds_left: float) -> None:
         row = self.history[-1]

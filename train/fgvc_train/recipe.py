@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fgvc.files import Record
 from fgvc.framing import Resize
@@ -23,7 +23,7 @@ class Recipe(Record):
     weight_decay: float = Field(default=0, ge=0)
     # Shares of a phase. The rate falls to a tenth at each of `lr_steps`; with none, as a cosine.
     warmup: float = Field(default=0, ge=0, lt=1)
-    lr_steps: tuple[float, ...] = ()
+    lr_steps: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()
     label_smoothing: float = Field(default=0, ge=0, lt=1)
 
     resize: Resize = "squash"
@@ -33,6 +33,13 @@ class Recipe(Record):
     rotation: float = Field(default=0, ge=0, le=180)  # degrees either way
     flip: bool = True
     val_fraction: float = Field(default=0.1, gt=0, lt=1)
+
+    @field_validator("zoom")
+    @classmethod
+    def _is_a_range(cls, zoom: tuple[float, float]) -> tuple[float, float]:
+        if zoom[0] > zoom[1]:
+            raise ValueError("the smaller number must come first")
+        return zoom
 
     def lr_factor(self, progress: float) -> float:
         """The share of the full rate at `progress`, 0 to 1, through a phase."""

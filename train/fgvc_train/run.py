@@ -7,7 +7,6 @@ history.json              losses and validation accuracy per epoch
 model.safetensors         once finished: the training model's weights
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from fgvc_train.methods import method_class
 from fgvc_train.methods.base import Method
 
 CONFIG_FILE = "run.json"
+WEIGHTS_FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Run:
 
     @property
     def weights_file(self) -> Path:
-        return self.folder / "model.safetensors"
+        return self.folder / WEIGHTS_FILE
 
     @property
     def checkpoint_file(self) -> Path:
@@ -67,10 +67,6 @@ class Run:
             return PhotoSet.model_validate_json(path.read_bytes())
         except ValidationError as error:
             raise RunError(f"{path} is damaged ({invalid_fields(error)}). Restore it.") from error
-
-    def history(self) -> list[dict[str, float]]:
-        rows: list[dict[str, float]] = json.loads(self.history_file.read_bytes())
-        return rows
 
     def load_model(self) -> Method:
         """The finished training model, on the CPU and in eval mode."""

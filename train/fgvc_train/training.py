@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from torch import nn
 
 from fgvc.errors import invalid_fields
+from fgvc.files import sha256
 from fgvc.framing import Preprocessing
-from fgvc_train.backbone import PRETRAINED, Backbone, create_backbone
+from fgvc_train.backbone import PRETRAINED, RANDOM, Backbone, create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet, prepare_photos
 from fgvc_train.device import choose_device
@@ -20,9 +21,11 @@ from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.loop import Trainer
 from fgvc_train.methods import method_class, method_name
 from fgvc_train.recipe import Recipe, auto_recipe
-from fgvc_train.run import CONFIG_FILE, Run
+from fgvc_train.run import CONFIG_FILE, WEIGHTS_FILE, Run
 
 logger = logging.getLogger(__name__)
+
+_LABELS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,9 @@ class TrainingRequest:
 def train(request: TrainingRequest) -> Run:
     method, out = method_name(request.method), request.out
     resuming = request.resume and (out / CONFIG_FILE).is_file()
-    if not resuming and out.exists() and any(out.iterdir()):
-        remedy = (
-            "Continue it with --resume, or choose" if (out / CONFIG_FILE).exists() else "Choose"
-        )
+    if not resuming and out.exists() and (out.is_file() or any(out.iterdir())):
+        unfinished = (out / CONFIG_FILE).exists() and not (out / WEIGHTS_FILE).exists()
+        remedy = "Continue it with --resume, or choose" if unfinished else "Choose"
         raise RunError(f"{out} is in use and will not be overwritten. {remedy} another --out.")
     _check_size(request.size)
     device = choose_device(request.device)
@@ -58,6 +60,9 @@ def train(request: TrainingRequest) -> Run:
     config = RunConfig(
         method=method,
         backbone=request.backbone,
+        weights=request.weights
+        if request.weights in (PRETRAINED, RANDOM)
+        else sha256(Path(request.weights)),
         size=request.size,
         labels=photos.labels,
         parts=photos.parts,
@@ -73,8 +78,10 @@ def train(request: TrainingRequest) -> Run:
         return run
 
     counts = (len(photos.split(split)) for split in ("train", "val", "test"))
+    logger.info("%d training, %d validation and %d test photos.", *counts)
+    more = ", ..." if len(config.labels) > _LABELS_SHOWN else "."
     logger.info(
-        "%d classes: %d training, %d validation and %d test photos.", len(config.labels), *counts
+        "%d classes: %s%s", len(config.labels), ", ".join(config.labels[:_LABELS_SHOWN]), more
     )
     logger.info(
         "Training %s with %s at %d px on %s: %d epochs of %s at a rate of %g.",
@@ -82,6 +89,9 @@ def train(request: TrainingRequest) -> Run:
     )
     try:
         Trainer(run, model, photos, device).train()
+    except KeyboardInterrupt:
+        logger.warning("Stopped. Repeat the command with --resume to go on from the last epoch.")
+        raise
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"The GPU ran out of memory at a batch size of {recipe.batch_size}. Free it and use "

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fgvc_export.modules import in_fp16, in_fp32
-from fgvc_train.backbone import MapShape
+from fgvc_train.backbone import MIDDLE, MapShape
 from fgvc_train.errors import SettingsError
 from fgvc_train.methods.crossx import FoldedMerge, Merge, c3s_loss, cross_layer_loss
 from tests.support import FAMILIES, batch_for, build, disturb, images_for
@@ -59,7 +59,7 @@ def test_the_cross_layer_loss_runs_from_the_last_stage_and_trains_it_too():
 def test_on_a_resnet_open_gates_give_the_blocks_output_and_shut_ones_its_shortcut(backbone):
     model = disturb(build("crossx", backbone, size=64))
     images = images_for(model, 2)
-    plain = model.backbone.middle(images), model.backbone(images)
+    plain = model.backbone.up_to(MIDDLE, images), model.backbone(images)
     all_gates = model.branches.middle_gates, model.branches.last_gates
     for gates, end, output in zip(all_gates, model.backbone.stage_ends(images), plain, strict=True):
         assert not torch.allclose(gates(end)[0].map, gates(end)[1].map)
@@ -140,7 +140,9 @@ def test_the_middle_stage_is_pooled_as_set(pool, reduce):
     images = images_for(model, 2)
     force(model.branches.middle_gates, 100)
     parts = model.branches(model.backbone, images).parts["middle"]
-    torch.testing.assert_close(parts[:, 1], reduce(model.backbone.middle(images).map, (2, 3)))
+    torch.testing.assert_close(
+        parts[:, 1], reduce(model.backbone.up_to(MIDDLE, images).map, (2, 3))
+    )
 
 
 @torch.no_grad()

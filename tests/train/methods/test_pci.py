@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fgvc_train.backbone import Features
+from fgvc_train.backbone import MIDDLE, Features
 from fgvc_train.errors import DataError, SettingsError
 from fgvc_train.methods.pci import Interaction, contrastive_loss, partner_rows
 from fgvc_train.training import train
@@ -136,11 +136,11 @@ def test_the_contrastive_loss_has_its_known_values():
 def test_the_loss_covers_each_photo_in_three_roles_and_contrasts_the_mixed_pairs():
     model = interacting(contrast_weight=3, temperature=0.02)
     batch = batch_for(model, [2, 2, 0, 0, 3, 3])
-    maps = model.backbone.middle(batch.images).map
+    maps = model.backbone.up_to(MIDDLE, batch.images).map
 
     def embed(own, partner):
         mixed = model.interaction(Features(maps[own]), Features(maps[partner]))
-        return model.backbone.pool(model.backbone.last(mixed))
+        return model.backbone.pool(model.backbone.onward(MIDDLE, mixed))
 
     a, b, next_a = [0, 2, 4], [1, 3, 5], [2, 4, 0]
     roles = [(a, b), (b, a), (b, next_a), (next_a, b), (a, a), (b, b)]

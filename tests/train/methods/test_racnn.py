@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -235,7 +237,7 @@ def test_the_scales_that_have_learnt_vote_until_the_fusion_head_is_fitted(run_of
 
 
 def test_a_run_logs_its_squares_and_each_scales_accuracy(run_of):
-    last = run_of("racnn").history()[-1]
+    last = json.loads(run_of("racnn").history_file.read_text())[-1]
     assert {"val_top1", "val_scale1_top1", "val_scale2_top1", "val_scale3_top1"} <= last.keys()
     for scale in "scale2", "scale3":
         assert 1 / 6 < last[f"{scale}_half_side"] < 1 / 3

@@ -7,7 +7,7 @@ from fgvc_train.data import cub, folders
 from fgvc_train.data.parts_csv import with_listed_parts
 from fgvc_train.data.photos import Photo, PhotoSet
 from fgvc_train.data.screening import screen
-from fgvc_train.data.split import hold_out
+from fgvc_train.data.split import hold_out, without_leaks
 from fgvc_train.errors import DataError
 
 __all__ = ["Photo", "PhotoSet", "find_photos", "prepare_photos"]
@@ -36,4 +36,5 @@ def prepare_photos(root: Path, val_fraction: float, seed: int) -> PhotoSet:
             f"These classes have validation or test photos but no training photos: "
             f"{', '.join(sorted(strangers))}. Give their folders the same names as in train/."
         )
+    found = without_leaks(found)
     return found if found.split("val") else hold_out(found, val_fraction, seed)

@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from PIL import Image
+
 from fgvc_train.data.photos import Photo, Split
 from fgvc_train.errors import DataError
 
@@ -27,6 +29,11 @@ def read(root: Path) -> tuple[Photo, ...]:
     folders = _subfolders(root)
     splits = {folder: _SPLIT_NAMES.get(folder.name.lower()) for folder in folders}
     if "train" not in splits.values():
+        if folders and all(splits.values()):
+            raise DataError(
+                f"{root} has {' and '.join(folder.name for folder in folders)} but no train "
+                "folder. Add one, or name the folder that holds the class folders."
+            )
         return tuple(_classes(root, root, "train"))
     if others := [folder.name for folder, split in splits.items() if split is None]:
         logger.warning("Left out, as not in train/, val/ or test/: %s", ", ".join(others))
@@ -39,10 +46,20 @@ def read(root: Path) -> tuple[Photo, ...]:
 
 
 def _classes(root: Path, parent: Path, split: Split) -> Iterator[Photo]:
+    suffixes = Image.registered_extensions()
+    if loose := [p.name for p in _visible(parent) if p.is_file() and p.suffix.lower() in suffixes]:
+        logger.warning(
+            "Left out, as in no class's folder: %d photo(s) such as %s",
+            len(loose),
+            parent / loose[0],
+        )
     for folder in _subfolders(parent):
         # macOS stores accents as separate characters; the same name must be the same class.
         label = unicodedata.normalize("NFC", folder.name)
-        for path in _files(folder, ancestors=frozenset({root})):
+        paths = list(_files(folder, ancestors=frozenset({root})))
+        if not paths:
+            logger.warning("Left out, as it is empty: %s", folder)
+        for path in paths:
             relative = path.relative_to(root).as_posix()
             if relative != relative.encode(errors="replace").decode():
                 raise DataError(f"The name {os.fsencode(path)!r} is not UTF-8. Rename it.")

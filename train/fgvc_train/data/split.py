@@ -1,10 +1,13 @@
 """The seeded validation split."""
 
 import hashlib
+import logging
 from collections import defaultdict
 
 from fgvc_train.data.photos import PhotoSet
 from fgvc_train.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 
 def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
@@ -37,3 +40,16 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
         else photo
         for photo in photos.photos
     )
+
+
+def without_leaks(photos: PhotoSet) -> PhotoSet:
+    """A copy of a training photo in `val` or `test` would flatter every score."""
+    trained_on = {photo.digest for photo in photos.split("train")}
+    leaks = {p.path for p in photos.photos if p.split != "train" and p.digest in trained_on}
+    if leaks:
+        logger.warning(
+            "Left out, as copies of training photos: %d validation or test photo(s) such as %s",
+            len(leaks),
+            min(leaks),
+        )
+    return photos.holding(photo for photo in photos.photos if photo.path not in leaks)
