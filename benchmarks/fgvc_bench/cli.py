@@ -43,7 +43,10 @@ def overhead(
         timed = test.compare_time(rivals, chosen, batch or _BATCHES, seconds)
         sections = [test.compare_structure(rivals), timed]
     publish("overhead", sections, out)
-    print(f"Zero overhead: {test.overall(section.verdict for section in sections)}.")
+    verdict = test.overall(section.verdict for section in sections)
+    print(f"Zero overhead: {verdict}.")
+    if verdict == "refuted":
+        sys.exit(1)
 
 
 def latency(

@@ -123,9 +123,12 @@ def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
 
     sections = [section for section in results if section]
     outcomes = {row["Outcome"] for row in steps.rows}
-    passed = outcomes <= {"ok", "out of time"} and any(
-        row["Step"] == "Check DCL" and row["Outcome"] == "ok" for row in steps.rows
+    checked = any(row["Step"] == "Check DCL" and row["Outcome"] == "ok" for row in steps.rows)
+    faulty = any(
+        section.verdict == "refuted" or any(row.get("Failed") for row in section.rows)
+        for section in sections
     )
+    passed = checked and not faulty and outcomes <= {"ok", "out of time"}
     summary = Section(
         title="Steps",
         notes=[

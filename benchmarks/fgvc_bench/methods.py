@@ -11,7 +11,7 @@ import numpy as np
 
 import fgvc
 from fgvc.bundle import Bundle
-from fgvc.files import write_record
+from fgvc.files import sha256, write_record
 from fgvc.probes import probe_images
 from fgvc_bench.report import Section
 from fgvc_bench.scoring import PARTNER_DRAWS, Scores, score
@@ -84,10 +84,13 @@ def _finish(method: str, budget: Budget, folder: Path) -> tuple[Bundle, Scores]:
         method, data, folder / "run", backbone, size, weights, changes=changes, resume=True
     )
     run, out, stored = train(request), folder / "bundle", folder / "scores.json"
-    bundle = export(run, out, Formats(fp16=True)) if not stored.is_file() else Bundle.open(out)
-    if not stored.is_file():
-        write_record(stored, score(run, bundle))
-    return bundle, Scores.model_validate_json(stored.read_bytes())
+    if stored.is_file() and out.is_dir():
+        bundle, scores = Bundle.open(out), Scores.model_validate_json(stored.read_bytes())
+        if scores.weights_sha256 == bundle.manifest.weights_sha256 == sha256(run.weights_file):
+            return bundle, scores
+    bundle = export(run, out, Formats(fp16=True))
+    write_record(stored, scores := score(run, bundle))
+    return bundle, scores
 
 
 def _overview(

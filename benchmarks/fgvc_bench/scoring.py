@@ -25,7 +25,7 @@ PARTNER_DRAWS = 10
 
 
 class Scores(Record):
-    version: str  # of the bundle that was scored
+    weights_sha256: str  # of what was scored
     correct: tuple[bool, ...]  # over HTTP, for each test photo
     own: dict[str, float]  # the training model's top-1, and each branch's
     regions: list[dict[str, Any]]
@@ -40,7 +40,7 @@ def score(run: Run, bundle: Bundle) -> Scores:
     device = choose_device()
     model = run.load_model().to(device.place)
     return Scores(
-        version=bundle.manifest.version,
+        weights_sha256=bundle.manifest.weights_sha256,
         correct=tuple(a.label == photo.label for a, photo in zip(answers, test, strict=True)),
         own=accuracies(model, Feed(photos, run.config, model.normalise, device).plain("test")),
         regions=_score_regions(photos, answers, bundle),

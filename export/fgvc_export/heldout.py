@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fgvc.agreement import Outputs
 from fgvc.colour import Pixels
+from fgvc.files import sha256
 from fgvc.images import decode
 from fgvc.manifest import PAIR_GRAPH
 from fgvc.runtimes.base import concatenate
@@ -39,26 +40,32 @@ class Reference(NamedTuple):
 def held_out_photos(run: Run, data: Path | None) -> HeldOut:
     """The run's validation photos or, if `data` holds others, those outside its test split."""
     own = run.photos()
-    validation = own.holding(own.split("val"))
+    validation = _spread(own.holding(own.split("val")))
     if data is None:
         if not _all_present(validation):
             raise DataError(
-                f"The run's held-out photos are no longer in {own.root}. Name their new folder, "
-                "or other labelled photos, with --data DIR."
+                f"The run's held-out photos are gone from {own.root}, or changed. Name their "
+                "new folder, or other labelled photos, with --data DIR."
             )
-        return _load(run, _spread(validation))
+        return _load(run, validation)
     moved = PhotoSet(root=data, photos=validation.photos)
-    return _load(run, _spread(moved if _all_present(moved) else _others(run, data)))
+    return _load(run, moved if _all_present(moved) else _spread(_others(run, data)))
 
 
 def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
     """In full FP32: on a GPU, convolutions would otherwise round to TF32."""
-    forward: Callable[..., Tensors] = model
+    device, parts = choose_device().place, []
+    deployed = model.to(device).deploy().eval()
+
+    def single(images: torch.Tensor) -> Tensors:
+        # The training model has no heat map, so that output alone is the stripped module's.
+        outputs: Tensors = model(images)
+        return outputs | {"heatmap": deployed(images)["heatmap"]}
+
+    forward: Callable[..., Tensors] = single
     inputs = [photos.pixels]
     if graph == PAIR_GRAPH:
         forward, inputs = model.forward_pair, [photos.pixels, np.roll(photos.pixels, 1, axis=0)]
-    device, parts = choose_device().place, []
-    model.to(device)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for start in range(0, len(photos.labels), _BATCH):
             batch = (torch.from_numpy(pixels[start : start + _BATCH]) for pixels in inputs)
@@ -68,7 +75,9 @@ def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
 
 
 def _all_present(photos: PhotoSet) -> bool:
-    return all((photos.root / photo.path).is_file() for photo in photos.photos)
+    """By content: another set of photos may use the same names."""
+    paths = {photos.root / photo.path: photo.digest for photo in photos.photos}
+    return all(path.is_file() and sha256(path).startswith(digest) for path, digest in paths.items())
 
 
 def _others(run: Run, data: Path) -> PhotoSet:

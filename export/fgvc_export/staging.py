@@ -13,10 +13,10 @@ from fgvc.manifest import Manifest
 
 def earlier_export(out: Path, weights_sha256: str) -> Manifest | None:
     """What `out` already holds of these same weights. Anything else there is in the way."""
-    if not out.exists() or not any(out.iterdir()):
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return None
     if not (out / MANIFEST_FILE).is_file():
-        raise BundleError(f"{out} holds other files and is no bundle. Choose another --out.")
+        raise BundleError(f"{out} is in use and is no bundle. Choose another --out.")
     manifest = Bundle.open(out).manifest
     if manifest.weights_sha256 != weights_sha256:
         raise BundleError(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from functools import partial
 
@@ -59,6 +60,10 @@ def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path
     assert all(row["Top-1 % over HTTP"] == pytest.approx(row["Training model"]) for row in rows)
     assert len(finished) == 3
     assert finished == {path: path.stat().st_mtime_ns for path in finished}
+
+    shutil.rmtree(tmp_path / "baseline/run")
+    with pytest.raises(FgvcError, match="another model"):
+        compare_methods(["baseline"], budget._replace(epochs=2), tmp_path)
 
 
 def test_a_paired_graph_is_scored_without_same_class_partners_first(run_of, bundle_of):

@@ -15,7 +15,7 @@ from fgvc_export.heldout import held_out_photos
 from fgvc_export.statistics import paired_difference
 from fgvc_train.errors import DataError
 from fgvc_train.run import Run
-from tests.support import command
+from tests.support import command, validation_top1
 
 
 def contents(folder):
@@ -51,8 +51,8 @@ def test_a_planted_broken_graph_is_refused_and_the_old_bundle_stays(
             fault(model.graph)
             onnx.save(model, path)
 
-    monkeypatch.setattr(exporting, "write_onnx", write_broken)
     shutil.copytree(bundle_of("dcl").folder, tmp_path / "dcl")
+    monkeypatch.setattr(exporting, "write_onnx", write_broken)
     before = contents(tmp_path)
     with pytest.raises(fgvc.VerificationError, match="disagrees"):
         export(run_of("dcl"), tmp_path / "dcl", Formats(fp16=True))
@@ -72,9 +72,7 @@ def test_the_manifest_records_what_was_dropped_and_checked(run_of, bundle_of):
         assert record.photos == len(run_of("dcl").photos().split("val"))
         assert record.emulated == (record.variant == "fp16" and record.device == "cpu")
         assert record.max_logit_error < (1e-4 if record.variant == "fp32" else 0.05)
-    assert manifest.verifications[0].accuracy == pytest.approx(
-        run_of("dcl").history()[-1]["val_top1"]
-    )
+    assert manifest.verifications[0].accuracy == pytest.approx(validation_top1(run_of("dcl")))
 
 
 def test_exporting_again_adds_to_the_bundle_and_keeps_other_files(run_of, tmp_path):
