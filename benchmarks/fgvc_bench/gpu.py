@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -34,6 +34,8 @@ T = TypeVar("T")
 # Timing is at the size that users serve. That each method works shows on a small network as well.
 SMALL_BACKBONE, SMALL_SIZE = "resnet18.tv_in1k", 224
 _CORES_PER_EXPORT = 2
+_FIRST_CHECK = "Check DCL"
+_OK, _LATE = "ok", "out of time"
 
 
 class Proof(NamedTuple):
@@ -50,7 +52,7 @@ class _Steps:
         self.rows: list[dict[str, Any]] = []
 
     def run(self, name: str, function: Callable[[], T]) -> T | None:
-        started, result, outcome = time.monotonic(), None, "ok"
+        started, result, outcome = time.monotonic(), None, _OK
         try:
             if started >= self._deadline:
                 raise TimeoutError
@@ -58,7 +60,7 @@ class _Steps:
             self._cleanup.callback(job.stop)
             result = job.result(self._deadline)
         except TimeoutError:
-            outcome = "out of time"
+            outcome = _LATE
         except FgvcError as error:
             outcome = f"failed: {error}"
         logger.info("%s: %s", name, outcome)
@@ -71,78 +73,83 @@ def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
     runtimes = [name for name, reason in reasons.items() if reason is None]
     if not runtimes:
         raise RuntimeUnavailableError(reasons["cuda"])
-    device = choose_device("cuda")
-    chosen = targets(runtimes)
-    fastest = [target for target in chosen if target.variant == "fp16"]
-    formats = formats_for(chosen)
+    notes = [
+        f"Training ran on {choose_device('cuda')}, for a few steps from random weights.",
+        *(f"Not tried: {reason}" for reason in reasons.values() if reason),
+    ]
+    return prove(folder, runtimes, backbone, size, seconds, notes)
 
-    with (
-        ThreadPoolExecutor(max(1, usable_cores() // _CORES_PER_EXPORT)) as pool,
-        ExitStack() as cleanup,
-    ):
+
+def prove(
+    folder: Path, runtimes: list[str], backbone: str, size: int, seconds: float, notes: list[str]
+) -> Proof:
+    with ThreadPoolExecutor(_export_slots()) as pool, ExitStack() as cleanup:
         steps = _Steps(seconds, cleanup)
-        large = [
-            pool.submit(
-                steps.run,
-                f"Train and export {role}, {backbone}",
-                partial(overhead.make_rival, folder, role, backbone, size, formats),
-            )
-            for role in overhead.ROLES
-        ]
-        small = {
-            method: pool.submit(
-                steps.run,
-                f"Train and export {method}, {SMALL_BACKBONE}",
-                partial(
-                    brief_bundle, folder / method, method, SMALL_BACKBONE, SMALL_SIZE, formats, 8
-                ),
-            )
-            for method in METHODS
-            if method not in overhead.ROLES
-        }
-        rivals = [future.result() for future in large]
-        bundles = [bundle for future in small.values() if (bundle := future.result())]
+        sections = list(filter(None, _measure(steps, pool, folder, runtimes, backbone, size)))
 
-        # From here on, one step at a time, and the most telling first.
-        results: list[Section | None] = []
-        if dcl := rivals[0]:
-            results.append(steps.run("Check DCL", partial(_check, [dcl], chosen)))
-            timing = partial(measure_latency, run_of(dcl), dcl, chosen, (1, 8, 32), 2)
-            results.append(steps.run("Latency", timing))
-            for name in runtimes:
-                load = partial(measure_load, dcl, name, generated_uploads(), [None], 4, 1)
-                results.append(steps.run(f"Load on {name}", load))
-        if bundles:
-            results.append(steps.run("Check the other methods", partial(_check, bundles, fastest)))
-        if all(rivals):
-            trio = overhead.Rivals(*filter(None, rivals))
-            results.append(overhead.compare_structure(trio))
-            for target in fastest:
-                compare = partial(overhead.compare_time, trio, [target], (1, 8), 3, 5)
-                results.append(steps.run(f"Overhead on {target}", compare))
-
-    sections = [section for section in results if section]
-    outcomes = {row["Outcome"] for row in steps.rows}
-    checked = any(row["Step"] == "Check DCL" and row["Outcome"] == "ok" for row in steps.rows)
+    outcomes = {row["Step"]: row["Outcome"] for row in steps.rows}
     faulty = any(
         section.verdict == "refuted" or any(row.get("Failed") for row in section.rows)
         for section in sections
     )
-    passed = checked and not faulty and outcomes <= {"ok", "out of time"}
-    summary = Section(
-        title="Steps",
-        notes=[
-            f"Training ran on {device}, for a few steps from random weights on drawn photos.",
-            *(f"Not tried: {reason}" for reason in reasons.values() if reason),
-        ],
-        rows=steps.rows,
-        verdict="failed"
-        if not passed
-        else "passed"
-        if outcomes == {"ok"}
-        else "passed as far as time allowed",
-    )
-    return Proof([*sections, summary], passed)
+    if faulty or outcomes.get(_FIRST_CHECK) != _OK or {*outcomes.values()} - {_OK, _LATE}:
+        verdict = "failed"
+    else:
+        verdict = "passed as far as time allowed" if _LATE in outcomes.values() else "passed"
+    summary = Section(title="Steps", notes=notes, rows=steps.rows, verdict=verdict)
+    return Proof([*sections, summary], verdict != "failed")
+
+
+def _export_slots() -> int:
+    return max(1, usable_cores() // _CORES_PER_EXPORT)
+
+
+def _measure(
+    steps: _Steps,
+    pool: ThreadPoolExecutor,
+    folder: Path,
+    runtimes: list[str],
+    backbone: str,
+    size: int,
+) -> Iterator[Section | None]:
+    """The most telling steps come first, and nothing else runs beside a timed one."""
+    chosen = targets(runtimes)
+    fastest = [target for target in chosen if target.variant == "fp16"]
+    formats = formats_for(chosen)
+    others = [method for method in METHODS if method not in overhead.ROLES]
+
+    def prepare(name: str) -> Bundle | None:
+        if name in others:
+            make = partial(
+                brief_bundle, folder / name, name, SMALL_BACKBONE, SMALL_SIZE, formats, 8
+            )
+        else:
+            make = partial(overhead.make_rival, folder, name, backbone, size, formats)
+        return steps.run(f"Train and export {name}", make)
+
+    # DCL, and as many others as cost no time beside it.
+    names = [*overhead.ROLES, *others]
+    early, late = names[: _export_slots()], names[_export_slots() :]
+    bundles = dict(zip(early, pool.map(prepare, early), strict=True))
+    if dcl := bundles["dcl"]:
+        yield steps.run(_FIRST_CHECK, partial(_check, [dcl], chosen))
+        yield steps.run(
+            "Latency", partial(measure_latency, run_of(dcl), dcl, chosen, (1, 8, 32), 2)
+        )
+        for name in runtimes:
+            load = partial(measure_load, dcl, name, generated_uploads(), [None], 4, 1)
+            yield steps.run(f"Load on {name}", load)
+
+    bundles |= zip(late, pool.map(prepare, late), strict=True)
+    if small := [bundle for name in others if (bundle := bundles[name])]:
+        yield steps.run("Check the other methods", partial(_check, small, fastest))
+    trio = [bundle for role in overhead.ROLES if (bundle := bundles[role])]
+    if len(trio) == len(overhead.ROLES):
+        rivals = overhead.Rivals(*trio)
+        yield overhead.compare_structure(rivals)
+        for target in fastest:
+            compare = partial(overhead.compare_time, rivals, [target], (1, 8), 3, 5)
+            yield steps.run(f"Overhead on {target}", compare)
 
 
 def _check(bundles: Sequence[Bundle], chosen: Sequence[Target]) -> Section:

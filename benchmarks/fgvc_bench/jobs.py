@@ -14,6 +14,7 @@ from fgvc.command import log_to_terminal
 from fgvc.errors import FgvcError
 
 T = TypeVar("T")
+_SECONDS_TO_EXIT = 5
 
 
 class Job(Generic[T]):
@@ -33,6 +34,7 @@ class Job(Generic[T]):
             if not self._answer.poll(max(0, deadline - time.monotonic())):
                 raise TimeoutError
             outcome: T | FgvcError = self._answer.recv()
+            self._process.join(_SECONDS_TO_EXIT)
         except EOFError:
             self._process.join()
             raise FgvcError(f"Its process died with code {self._process.exitcode}.") from None
