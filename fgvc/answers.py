@@ -1,6 +1,7 @@
 """A graph's outputs for one image, as the answer that Python and HTTP callers both get."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from fgvc.images import Picture
 from fgvc.manifest import Manifest
 
 Row = Mapping[str, NDArray[np.float32]]
+Stage = Literal["small", "full"]
 DEFAULT_TOP_K = 5
 
 
@@ -28,6 +30,7 @@ class Region(BaseModel):
 class Answer(BaseModel):
     model: str
     version: str
+    stage: Stage = Field(description="`small` where a cascade's first stage gave the answer")
     predictions: list[Prediction] = Field(description="The likeliest class first")
     regions: list[Region] = Field(description="Where the method looked closer, if it does")
 
@@ -40,7 +43,9 @@ class Answer(BaseModel):
         return self.predictions[0].probability
 
 
-def answer(name: str, manifest: Manifest, row: Row, picture: Picture, top_k: int) -> Answer:
+def answer(
+    name: str, manifest: Manifest, row: Row, picture: Picture, top_k: int, stage: Stage = "full"
+) -> Answer:
     if top_k < 1:
         raise FgvcError(f"top_k must be at least 1, not {top_k}.")
     logits = row["logits"]
@@ -54,13 +59,14 @@ def answer(name: str, manifest: Manifest, row: Row, picture: Picture, top_k: int
     return Answer(
         model=name,
         version=manifest.version,
+        stage=stage,
         predictions=[
             Prediction(label=manifest.labels[index], index=index, probability=probability)
             for index, probability in zip(ranked.tolist(), probabilities.tolist(), strict=True)
         ],
         regions=[
             Region(name=region, box=_in_photo(row["boxes"][index], picture))
-            for index, region in enumerate(manifest.regions)
+            for index, region in enumerate(manifest.regions if stage == "full" else ())
         ],
     )
 

@@ -43,9 +43,11 @@ class Bundle:
             if precision == variant:
                 return GraphFile(self, graph, precision, self._confirmed(name))
         flag = "--torch" if runtime == "torch" else f"--{variant}"
+        if (runtime, variant) == ("tensorrt", "int8"):
+            flag += " --tensorrt"
         choices = [f"--variant {precision}" for precision in suited.values()]
         remedy = f"Use {' or '.join(choices)}" if choices else f"Export it again with {flag}"
-        if choices and variant == "fp16":
+        if choices and variant != "fp32":
             remedy += f", or export it again with {flag}"
         raise BundleError(
             f"{self.folder} has no {variant} variant for the {runtime} runtime. {remedy}."
@@ -82,5 +84,4 @@ class GraphFile:
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
-        size = self.bundle.manifest.preprocessing.size
-        return size, size, 3
+        return self.graph.size, self.graph.size, 3

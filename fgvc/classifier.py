@@ -10,12 +10,13 @@ from typing import Self, overload
 
 import numpy as np
 
-from fgvc.answers import DEFAULT_TOP_K, Answer, answer, pair_answers
+from fgvc.answers import DEFAULT_TOP_K, Answer, Row, Stage, answer, pair_answers
 from fgvc.bundle import Bundle
+from fgvc.cascade import is_sure, shrink
 from fgvc.errors import BundleError
 from fgvc.images import ImageSource, Picture, decode
 from fgvc.machine import usable_cores
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
 from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, rows
 
@@ -23,13 +24,20 @@ from fgvc.runtimes.base import RuntimeOptions, rows
 class Classifier:
     """Made by `fgvc.load`. Threads may share one."""
 
-    def __init__(self, bundle: Bundle, runtime: str, variant: str, options: RuntimeOptions) -> None:
+    def __init__(
+        self, bundle: Bundle, runtime: str, variant: str, cascade: bool, options: RuntimeOptions
+    ) -> None:
         self.name = bundle.name
         self.manifest = bundle.manifest
+        self.cascade_threshold = self.manifest.cascade_threshold if cascade else None
         self.runtimes: dict[str, Runtime] = {}
         with ExitStack() as opened:
             for graph in self.manifest.graphs:
-                self.runtimes[graph] = open_runtime(bundle, graph, runtime, variant, options)
+                if graph == SMALL_GRAPH and self.cascade_threshold is None:
+                    continue
+                # A paired graph is never quantised.
+                wanted = "auto" if (graph, variant) == (PAIR_GRAPH, "int8") else variant
+                self.runtimes[graph] = open_runtime(bundle, graph, runtime, wanted, options)
                 opened.callback(self.runtimes[graph].close)
             self._opened = opened.pop_all()
 
@@ -80,7 +88,11 @@ class Classifier:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Classifier {self.name}: {len(self.labels)} classes, {self.runtime}>"
+        return f"<Classifier {self.name}: {self}>"
+
+    def __str__(self) -> str:
+        cascade = "" if self.cascade_threshold is None else ", as a cascade"
+        return f"{len(self.labels)} classes, {self.runtime}{cascade}"
 
     def _decode(self, image: ImageSource) -> Picture:
         return decode(image, self.manifest.preprocessing.frame)
@@ -97,11 +109,22 @@ class Classifier:
                 yield pending.popleft().result()
 
     def _answers(self, pictures: list[Picture], top_k: int) -> list[Answer]:
-        outputs = self.runtime.run([picture.pixels for picture in pictures])
-        return [
-            answer(self.name, self.manifest, row, picture, top_k)
-            for row, picture in zip(rows(outputs), pictures, strict=True)
-        ]
+        answers: dict[int, Answer] = {}
+
+        def give(index: int, row: Row, stage: Stage) -> None:
+            answers[index] = answer(self.name, self.manifest, row, pictures[index], top_k, stage)
+
+        if self.cascade_threshold is not None:
+            first = self.runtimes[SMALL_GRAPH]
+            small = [shrink(picture.pixels, first.file.graph.size) for picture in pictures]
+            for index, row in enumerate(rows(first.run(small))):
+                if is_sure(row["logits"], self.cascade_threshold):
+                    give(index, row, "small")
+        if rest := [index for index in range(len(pictures)) if index not in answers]:
+            outputs = self.runtime.run([pictures[index].pixels for index in rest])
+            for index, row in zip(rest, rows(outputs), strict=True):
+                give(index, row, "full")
+        return [answers[index] for index in range(len(pictures))]
 
 
 def no_pair_graph(name: str, method: str) -> str:
@@ -116,6 +139,7 @@ def load(
     *,
     runtime: str = "auto",
     variant: str = "auto",
+    cascade: bool = True,
     device: str = "auto",
     max_batch: int | None = None,
     threads: int | None = None,
@@ -126,10 +150,11 @@ def load(
         bundle: A folder that `fgvc-export` wrote.
         runtime: `tensorrt`, `cuda`, `torch` or `cpu`. `auto` takes the fastest that this machine
             has, but never `torch`, whose file is unpickled.
-        variant: `fp32` or `fp16`. `auto` takes the fastest that the bundle has for the runtime.
-        device: `cuda:N` or `cpu`. `auto` is the first GPU, for a GPU runtime.
+        variant: `fp32`, `fp16` or `int8`. `auto` takes the bundle's fastest for the runtime.
+        cascade: Whether the bundle's first stage, if it has one, answers the easy photos.
+        device: `cuda:N`, several as `cuda:0,1`, or `cpu`. `auto` is a GPU runtime's first GPU.
         max_batch: The most images that run at once: by default 32 on a GPU and 4 on the CPU.
         threads: The cores that the `cpu` runtime uses: by default, all.
     """
     options = RuntimeOptions(device=device, max_batch=max_batch, threads=threads)
-    return Classifier(Bundle.open(bundle), runtime, variant, options)
+    return Classifier(Bundle.open(bundle), runtime, variant, cascade, options)

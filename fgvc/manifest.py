@@ -11,8 +11,11 @@ from fgvc.framing import Preprocessing
 
 MAIN_GRAPH = "model"
 PAIR_GRAPH = "pair"
+SMALL_GRAPH = "small"
+# In a verification record: the small graph and the main one together.
+CASCADE = "cascade"
 
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "int8"]
 # A bare name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
@@ -31,6 +34,7 @@ class Graph(Record):
     inputs: tuple[str, ...]
     outputs: dict[str, tuple[int, ...]]
     variants: tuple[Variant, ...]
+    size: int = Field(ge=1)  # S
 
 
 class Difference(Record):
@@ -53,12 +57,15 @@ class Verification(Record):
     device: str
     emulated: bool
     photos: int
+    views: int = 1  # of each photo
     max_logit_error: float
     top1_disagreements: int
     accuracy: float
     accuracy_change: Difference
     # For a graph that searches for poses: the share, 0 to 1, that are the training model's.
     agreeing_poses: float | None = None
+    # For the cascade: the share, 0 to 1, that goes on to the main graph.
+    sent_on: float | None = None
 
 
 class DroppedPart(Record):
@@ -76,6 +83,10 @@ class Manifest(Record):
     preprocessing: Preprocessing
     graphs: dict[str, Graph]
     files: dict[FileName, str]
+    # The small graph answers where its top logit leads the next by more than this.
+    cascade_threshold: float | None = None
+    # The points of top-1 accuracy that INT8 and the cascade were allowed to cost together.
+    max_drop: float | None = None
     dropped: tuple[DroppedPart, ...] = ()
     verifications: tuple[Verification, ...] = ()
 
@@ -84,6 +95,8 @@ class Manifest(Record):
         main = self.graphs.get(MAIN_GRAPH)
         if main is None or main.outputs.get("logits") != (len(self.labels),):
             raise ValueError(f"the graph '{MAIN_GRAPH}' must give one logit per label")
+        if self.cascade_threshold is not None and SMALL_GRAPH not in self.graphs:
+            raise ValueError(f"a cascade needs the graph '{SMALL_GRAPH}'")
         for graph in self.graphs.values():
             if unhashed := {variant.file for variant in graph.variants} - set(self.files):
                 raise ValueError(f"{', '.join(sorted(unhashed))} has no hash")

@@ -31,10 +31,18 @@ def run_of(birds, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bundle_of(run_of, tmp_path_factory):
-    """That run's bundle, with every variant. Tests must not change it."""
+    """That run's bundle, with every float variant. Tests must not change it."""
     models = tmp_path_factory.mktemp("models")
     formats = Formats(fp16=True, torch=True)
     return cache(lambda method: export(run_of(method), models / method, formats))
+
+
+@pytest.fixture(scope="session")
+def learned_run(birds, tmp_path_factory):
+    """A baseline that tells the drawn birds apart."""
+    changes = {"epochs": 25, "lr": 3e-3, "head_lr_factor": 1}
+    folder = tmp_path_factory.mktemp("learned")
+    return train(tiny_request("baseline", birds, folder, size=64, changes=changes))
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,14 @@ def export_command(
         Path | None, Option(help="Check on these photos rather than the run's held-out ones.")
     ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Also write an FP16 graph, for GPUs.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Also write an INT8 graph, for CPUs.")] = False,
+    cascade: Annotated[
+        bool, Option("--cascade", help="Answer easy photos with the run's cheap first stage.")
+    ] = False,
+    max_drop: Annotated[
+        float | None,
+        Option(help="Points of top-1 that --int8 and --cascade may cost together.  [default: 1]"),
+    ] = None,
     tensorrt: Annotated[
         bool, Option("--tensorrt", help="Build and cache an engine for this GPU.")
     ] = False,
@@ -34,12 +42,15 @@ def export_command(
     \b
     Examples:
       fgvc-export --method dcl --fp16
+      fgvc-export --method dcl --int8 --cascade
       fgvc-export --bundle models/dcl --tensorrt
     """
     if [method, run, bundle].count(None) != 2:
         raise FgvcError("Give one of --method NAME, --run DIR and --bundle DIR.")
+    if max_drop is not None and not 0 <= max_drop <= 100:
+        raise FgvcError(f"--max-drop must be 0 to 100 points, not {max_drop:g}.")
     if bundle:
-        if not tensorrt or fp16 or torch or out or data:
+        if not tensorrt or any((fp16, int8, cascade, torch, out, data, max_drop is not None)):
             raise FgvcError(
                 "--bundle takes --tensorrt and nothing else. Other variants are made from the "
                 "run: use --run DIR with --out set to the bundle."
@@ -55,7 +66,7 @@ def export_command(
 
     source = Run.open(run)
     out = out or Path("models", source.config.method)
-    export(source, out, Formats(fp16, torch, tensorrt), data)
+    export(source, out, Formats(fp16, torch, tensorrt, int8, cascade, max_drop), data)
     print(f"The bundle is in {out}. Next: fgvc-serve {shlex.quote(str(out))}")
 
 

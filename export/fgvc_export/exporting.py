@@ -5,23 +5,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from torch import nn
 
 from fgvc.bundle import MANIFEST_FILE, Bundle
+from fgvc.cascade import shrink
+from fgvc.colour import Pixels
 from fgvc.files import sha256, write_record
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, DroppedPart, Graph, Manifest, Variant
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, DroppedPart, Graph, Manifest, Variant
 from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
-from fgvc_export.heldout import held_out_photos, reference_for
+from fgvc_export.budget import judge
+from fgvc_export.heldout import held_out_photos, held_out_views, reference_for
+from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
 from fgvc_export.verification import verify_graph
 from fgvc_export.writers import example_inputs, trace, write_onnx, write_program
+from fgvc_train.first_stage import load_first_stage
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_MAX_DROP = 1.0
+_INT8_FILES = {"cpu": "{}.int8.onnx", "tensorrt": "{}.int8-symmetric.onnx"}
 _ONNX_RUNTIMES = ("tensorrt", "cuda", "cpu")
 
 
@@ -32,11 +40,16 @@ class Formats:
     fp16: bool = False
     torch: bool = False
     tensorrt: bool = False
+    int8: bool = False
+    cascade: bool = False
+    # The points of top-1 accuracy that those two may cost together.
+    max_drop: float | None = None
 
 
 class _Source(NamedTuple):
-    inputs: tuple[str, ...]
+    model: Method
     deployed: nn.Module
+    inputs: tuple[str, ...] = ("image",)
 
 
 def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> Bundle:
@@ -47,14 +60,22 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
     if earlier := earlier_export(out, weights_sha256):
         formats = _including(earlier, formats)
     held_out = held_out_photos(run, data)
-    sources = _sources(model)
+    sources = {MAIN_GRAPH: _Source(model, model.deploy())}
+    if paired := model.deploy_pair():
+        sources[PAIR_GRAPH] = _Source(model, paired, ("image", "partner"))
+    photos = dict.fromkeys(sources, held_out)
+    if formats.cascade:
+        small = load_first_stage(run, model)
+        sources[SMALL_GRAPH] = _Source(small, small.deploy())
+        pixels = np.stack([shrink(photo, small.backbone.size) for photo in held_out.pixels])
+        photos[SMALL_GRAPH] = held_out._replace(pixels=pixels)
     dropped = dropped_parts(model)
     described = [f"{part.name} ({part.weights:,} weights)" for part in dropped]
     logger.info("Dropped, as only training needs them: %s.", ", ".join(described) or "nothing")
 
     with staged(out) as folder:
         graphs = {
-            name: _write_graph(folder, name, model, source, formats)
+            name: _write_graph(folder, name, source, photos[name].pixels, formats)
             for name, source in sources.items()
         }
         manifest = Manifest(
@@ -71,14 +92,19 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
         bundle = Bundle(folder, manifest)
         records = [
             record
-            for name in graphs
+            for name, source in sources.items()
             for record in verify_graph(
-                bundle, name, *reference_for(model, name, held_out), formats.tensorrt
+                bundle, name, *reference_for(source.model, name, photos[name]), formats.tensorrt
             )
         ]
-        write_record(
-            folder / MANIFEST_FILE, manifest.model_copy(update={"verifications": tuple(records)})
-        )
+        findings: dict[str, object] = {}
+        if formats.int8 or formats.cascade:
+            max_drop = DEFAULT_MAX_DROP if formats.max_drop is None else formats.max_drop
+            verdict = judge(bundle, held_out_views(run, data), max_drop)
+            records += verdict.records
+            findings = {"max_drop": max_drop, "cascade_threshold": verdict.cascade_threshold}
+        findings["verifications"] = tuple(records)
+        write_record(folder / MANIFEST_FILE, manifest.model_copy(update=findings))
     return Bundle.open(out)
 
 
@@ -98,21 +124,18 @@ def _including(earlier: Manifest, formats: Formats) -> Formats:
         formats,
         fp16=formats.fp16 or f"{MAIN_GRAPH}.fp16.onnx" in earlier.files,
         torch=formats.torch or f"{MAIN_GRAPH}.pt2" in earlier.files,
+        int8=formats.int8 or f"{MAIN_GRAPH}.int8.onnx" in earlier.files,
+        cascade=formats.cascade or SMALL_GRAPH in earlier.graphs,
+        max_drop=earlier.max_drop if formats.max_drop is None else formats.max_drop,
     )
 
 
-def _sources(model: Method) -> dict[str, _Source]:
-    sources = {MAIN_GRAPH: _Source(("image",), model.deploy())}
-    if paired := model.deploy_pair():
-        sources[PAIR_GRAPH] = _Source(("image", "partner"), paired)
-    return sources
-
-
 def _write_graph(
-    folder: Path, name: str, model: Method, source: _Source, formats: Formats
+    folder: Path, name: str, source: _Source, photos: Pixels, formats: Formats
 ) -> Graph:
-    example = example_inputs(len(source.inputs), model.config.size)
-    fp32 = in_fp32(FromPixels(model.normalise, source.deployed), example)
+    size = photos.shape[1]
+    example = example_inputs(len(source.inputs), size)
+    fp32 = in_fp32(FromPixels(source.model.normalise, source.deployed), example)
     outputs = {output: tuple(values.shape[1:]) for output, values in fp32(*example).items()}
     variants: list[Variant] = []
 
@@ -132,4 +155,11 @@ def _write_graph(
         if formats.fp16:
             path = add(Variant(name="fp16", file=f"{name}.fp16.onnx", runtimes=_ONNX_RUNTIMES))
             write_onnx(program, source.inputs, list(outputs), path)
-    return Graph(inputs=source.inputs, outputs=outputs, variants=tuple(variants))
+    if formats.int8 and name != PAIR_GRAPH:
+        paths = {
+            runtime: add(Variant(name="int8", file=file.format(name), runtimes=(runtime,)))
+            for runtime, file in _INT8_FILES.items()
+            if runtime == "cpu" or formats.tensorrt
+        }
+        write_int8(fp32, list(outputs), photos, paths)
+    return Graph(inputs=source.inputs, outputs=outputs, variants=tuple(variants), size=size)

@@ -1,7 +1,7 @@
 """The photos that export checks on, and the training model's own results on them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +15,18 @@ from fgvc.files import sha256
 from fgvc.images import decode
 from fgvc.manifest import PAIR_GRAPH
 from fgvc.runtimes.base import concatenate
+from fgvc_train.augment import plain_view, random_view
 from fgvc_train.data import Photo, PhotoSet, find_photos
 from fgvc_train.data.screening import screen
 from fgvc_train.device import choose_device
 from fgvc_train.errors import DataError
 from fgvc_train.methods.base import Method, Tensors
+from fgvc_train.progress import progress_bar
 from fgvc_train.run import Run
 
 MOST_PHOTOS = 256
+MOST_VIEWS = 1024
+_VIEWS_EACH = 6
 _BATCH = 8
 
 
@@ -38,18 +42,37 @@ class Reference(NamedTuple):
 
 
 def held_out_photos(run: Run, data: Path | None) -> HeldOut:
+    photos, frame = _find(run, data, MOST_PHOTOS), run.config.preprocessing.frame
+    pixels = [decode(photos.root / photo.path, frame).pixels for photo in photos.photos]
+    labels = [run.config.labels.index(photo.label) for photo in photos.photos]
+    return HeldOut(np.stack(pixels), np.array(labels))
+
+
+def held_out_views(run: Run, data: Path | None) -> Iterator[tuple[Pixels, int]]:
+    """Each photo as it is served and in some random training views, with its label."""
+    photos, config = _find(run, data, MOST_VIEWS), run.config
+    count, random = min(MOST_VIEWS // len(photos.photos), _VIEWS_EACH), np.random.default_rng(0)
+    with progress_bar() as bar:
+        for photo in bar.track(photos.photos, description="Judging accuracy"):
+            path = photos.root / photo.path
+            views = [plain_view(path, config.preprocessing)]
+            views += [random_view(path, config, random) for _ in range(count - 1)]
+            yield np.stack([view.pixels for view in views]), config.labels.index(photo.label)
+
+
+def _find(run: Run, data: Path | None, most: int) -> PhotoSet:
     """The run's validation photos or, if `data` holds others, those outside its test split."""
     own = run.photos()
-    validation = _spread(own.holding(own.split("val")))
+    validation = _spread(own.holding(own.split("val")), most)
     if data is None:
         if not _all_present(validation):
             raise DataError(
                 f"The run's held-out photos are gone from {own.root}, or changed. Name their "
                 "new folder, or other labelled photos, with --data DIR."
             )
-        return _load(run, validation)
+        return validation
     moved = PhotoSet(root=data, photos=validation.photos)
-    return _load(run, moved if _all_present(moved) else _spread(_others(run, data)))
+    return moved if _all_present(moved) else _spread(_others(run, data), most)
 
 
 def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
@@ -98,19 +121,12 @@ def _others(run: Run, data: Path) -> PhotoSet:
     return found.holding(unseen)
 
 
-def _spread(photos: PhotoSet) -> PhotoSet:
-    """At most `MOST_PHOTOS`, taken from each class in turn."""
+def _spread(photos: PhotoSet, most: int) -> PhotoSet:
+    """Taken from each class in turn."""
     seen: Counter[str] = Counter()
 
     def turn(photo: Photo) -> int:
         seen[photo.label] += 1
         return seen[photo.label]
 
-    return photos.holding(sorted(photos.photos, key=turn)[:MOST_PHOTOS])
-
-
-def _load(run: Run, photos: PhotoSet) -> HeldOut:
-    frame = run.config.preprocessing.frame
-    pixels = [decode(photos.root / photo.path, frame).pixels for photo in photos.photos]
-    labels = [run.config.labels.index(photo.label) for photo in photos.photos]
-    return HeldOut(np.stack(pixels), np.array(labels))
+    return photos.holding(sorted(photos.photos, key=turn)[:most])

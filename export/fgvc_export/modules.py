@@ -23,7 +23,7 @@ class FromPixels(nn.Module):
         return outputs
 
 
-def in_fp32(module: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
+def in_fp32(module: FromPixels, example: tuple[Tensor, ...]) -> FromPixels:
     """A copy with its batch norms folded. In FP16 a small variance would round to zero."""
     module = deepcopy(module).eval().requires_grad_(False)
     for parent, convolution, norm in _convolutions_into_norms(module, example):
@@ -36,10 +36,13 @@ def in_fp32(module: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
 def in_fp16(fp32: nn.Module) -> nn.Module:
     """A copy whose backbones, where nearly all the arithmetic is, compute in FP16."""
     module = deepcopy(fp32)
-    for backbone in module.modules():
-        if isinstance(backbone, Backbone) and not backbone.keep_fp32:
-            backbone.half()
+    for backbone in reducible_backbones(module):
+        backbone.half()
     return module
+
+
+def reducible_backbones(module: nn.Module) -> list[Backbone]:
+    return [part for part in module.modules() if isinstance(part, Backbone) and not part.keep_fp32]
 
 
 def _convolutions_into_norms(

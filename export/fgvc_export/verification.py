@@ -29,6 +29,8 @@ def verify_graph(
     """One record for each variant and runtime checked, or a `VerificationError`."""
     engine_variant = fastest_variant(bundle, graph, "tensorrt")
     for variant in bundle.manifest.graphs[graph].variants:
+        if variant.name == "int8":
+            continue  # It is judged by its accuracy instead.
         checks = [_best_check(variant)]
         if tensorrt and "tensorrt" in variant.runtimes and variant.name == engine_variant:
             checks.append(("tensorrt", RuntimeOptions()))

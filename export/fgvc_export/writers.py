@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
+import onnx_ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch import Tensor, nn
@@ -35,6 +36,13 @@ def trace(module: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
 def write_onnx(
     program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str], path: Path
 ) -> None:
+    save_onnx(to_onnx(program, inputs, outputs), path)
+
+
+def to_onnx(
+    program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]
+) -> onnx_ir.Model:
+    """Its nodes still say which modules they come from."""
     with _quietly():
         exported = torch.onnx.export(
             program,
@@ -44,10 +52,13 @@ def write_onnx(
             verbose=False,
         )
     assert exported is not None  # None comes only from the TorchScript exporter.
-    model = exported.model
+    NameFixPass()(exported.model)  # An inner value may have the name that an output was given.
+    return exported.model
+
+
+def save_onnx(model: onnx_ir.Model, path: Path) -> None:
     ClearMetadataAndDocStringPass()(model)
-    NameFixPass()(model)  # An inner value may have the name that an output was given.
-    proto = exported.model_proto
+    proto = onnx_ir.to_proto(model)
     _tidy(proto.graph)
     # The exporter keeps its own opset, silently, when it cannot convert to the one asked for.
     opsets = {entry.domain: entry.version for entry in proto.opset_import}

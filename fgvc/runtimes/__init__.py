@@ -2,12 +2,14 @@
 
 import logging
 import shutil
+from contextlib import ExitStack, closing
 from importlib import import_module
 from typing import NamedTuple
 
 from fgvc.bundle import Bundle
 from fgvc.errors import FgvcError, RuntimeUnavailableError, install_command
 from fgvc.runtimes.base import Runtime, RuntimeOptions
+from fgvc.runtimes.replicas import Replicas
 
 __all__ = [
     "RUNTIMES",
@@ -35,10 +37,10 @@ class Entry(NamedTuple):
 
 # Fastest first.
 RUNTIMES = {
-    "tensorrt": Entry("gpu,tensorrt", ("fp16", "fp32")),
+    "tensorrt": Entry("gpu,tensorrt", ("int8", "fp16", "fp32")),
     "cuda": Entry("gpu", ("fp16", "fp32")),
     "torch": Entry("train,gpu", ("fp16",), automatic=False),
-    "cpu": Entry("cpu", ("fp32", "fp16")),
+    "cpu": Entry("cpu", ("int8", "fp32", "fp16")),
 }
 
 
@@ -52,7 +54,11 @@ def open_runtime(
     elif variant not in RUNTIMES[name].variants:
         choices = ", ".join(RUNTIMES[name].variants)
         raise FgvcError(f"The {name} runtime has no variant '{variant}'. Use auto, {choices}.")
-    return runtime(bundle.graph_file(graph, name, variant), options)
+    file = bundle.graph_file(graph, name, variant)
+    with ExitStack() as opened:
+        replicas = [opened.enter_context(closing(runtime(file, o))) for o in options.per_device()]
+        opened.pop_all()
+    return replicas[0] if len(replicas) == 1 else Replicas(replicas)
 
 
 def fastest_variant(bundle: Bundle, graph: str, name: str) -> str:

@@ -3,8 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,8 +25,10 @@ class RuntimeOptions:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise FgvcError(f"There is no device '{self.device}'. Use auto, cpu, cuda or cuda:N.")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", self.device):
+            raise FgvcError(
+                f"There is no device '{self.device}'. Use auto, cpu, cuda, cuda:N or cuda:N,M."
+            )
         if self.max_batch is not None and not 1 <= self.max_batch <= LARGEST_BATCH:
             raise FgvcError(f"max_batch must be 1 to {LARGEST_BATCH}, not {self.max_batch}.")
         if self.threads is not None and self.threads < 1:
@@ -39,13 +40,17 @@ class RuntimeOptions:
             raise RuntimeUnavailableError(
                 "This runtime needs a GPU, but the device is cpu. Use the cpu runtime."
             )
-        return int(self.device.partition(":")[2] or 0)
+        return int(self.per_device()[0].device.partition(":")[2] or 0)
+
+    def per_device(self) -> list["RuntimeOptions"]:
+        kind, colon, numbers = self.device.partition(":")
+        return [replace(self, device=kind + colon + n) for n in dict.fromkeys(numbers.split(","))]
 
 
 class Runtime(ABC):
     """Runs one graph. Threads may call `run` at once."""
 
-    name: ClassVar[str]
+    name: str
     device: str = "cpu"
     # On the CPU, larger batches add waiting and no throughput.
     max_batch: int = 4

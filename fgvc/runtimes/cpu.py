@@ -27,8 +27,9 @@ class CpuRuntime(Runtime):
         super().__init__(file, options)
         settings = session_options()
         settings.intra_op_num_threads = options.threads or usable_cores()
-        # Threads that spin on after a call take the cores from decoding and from other models.
+        # Threads that spin while they wait take the cores from decoding and from other graphs.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", "50")
         self._session = onnxruntime.InferenceSession(
             file.path, settings, providers=["CPUExecutionProvider"]
         )

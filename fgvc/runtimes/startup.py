@@ -25,8 +25,13 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
     file = runtime.file
     size = file.image_shape[0]
     probes = [probe_images(_PROBES, size, size, seed) for seed in range(len(file.graph.inputs))]
-    fp32 = CpuRuntime(file.bundle.graph_file(file.graph_name, "cpu", "fp32"), RuntimeOptions())
-    reference = fp32.run(*probes)
+    if file.precision == "int8":
+        # Export has judged what quantising costs. Left to check: that the engine computes the file.
+        reference, yardstick = CpuRuntime(file, RuntimeOptions()).run(*probes), "the CPU's result"
+        reference = {"logits": reference["logits"]}
+    else:
+        fp32 = file.bundle.graph_file(file.graph_name, "cpu", "fp32")
+        reference, yardstick = CpuRuntime(fp32, RuntimeOptions()).run(*probes), "the FP32 graph"
 
     order = np.arange(sum(batch_sizes) + _PROBES) % _PROBES
     batches = np.split(order, np.cumsum(batch_sizes))
@@ -37,6 +42,6 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
         {name: values[order] for name, values in reference.items()},
         concatenate(parts),
         file.precision,
-        f"{file.path.name} as {runtime} disagrees with the FP32 graph: {{}}. "
+        f"{file.path.name} as {runtime} disagrees with {yardstick}: {{}}. "
         "It will not be used. Choose another runtime or variant.",
     )

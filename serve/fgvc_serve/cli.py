@@ -19,8 +19,11 @@ def serve_command(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     runtime: Annotated[str, Option(help="auto, tensorrt, cuda, torch or cpu.")] = "auto",
-    variant: Annotated[str, Option(help="auto, fp32 or fp16.")] = "auto",
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    variant: Annotated[str, Option(help="auto, fp32, fp16 or int8.")] = "auto",
+    cascade: Annotated[
+        bool, Option(help="Let a bundle's first stage, if it has one, answer the easy photos.")
+    ] = True,
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N, or several: cuda:0,1.")] = "auto",
     workers: Annotated[
         int | None,
         Option(min=1, help="Processes that parse and decode.  [default: 1; with a GPU, cores - 2]"),
@@ -44,7 +47,14 @@ def serve_command(
     from fgvc_serve.server import serve
 
     classifiers = {
-        name: fgvc.load(path, runtime=runtime, variant=variant, device=device, max_batch=max_batch)
+        name: fgvc.load(
+            path,
+            runtime=runtime,
+            variant=variant,
+            cascade=cascade,
+            device=device,
+            max_batch=max_batch,
+        )
         for name, path in _named(bundles).items()
     }
     serve(classifiers, host, port, workers, limits)

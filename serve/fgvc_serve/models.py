@@ -1,7 +1,7 @@
 """A served model: what it is, and the way to its graphs."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from pydantic import BaseModel
@@ -11,7 +11,7 @@ from fgvc.classifier import Classifier
 from fgvc.colour import Pixels
 from fgvc.errors import FgvcError
 from fgvc.framing import Preprocessing
-from fgvc.manifest import MAIN_GRAPH, Manifest, Verification
+from fgvc.manifest import Manifest, Verification
 
 # One image for each input of a graph -> its outputs. A `Batcher`, here or in another process.
 Infer = Callable[[Sequence[Pixels]], Awaitable[Row]]
@@ -24,6 +24,7 @@ class ModelCard(BaseModel):
     backbone: str
     runtime: str
     variant: str
+    cascade_threshold: float | None
     device: str
     max_batch: int
     preprocessing: Preprocessing
@@ -39,9 +40,10 @@ class ModelCard(BaseModel):
             version=manifest.version,
             runtime=runtime.name,
             variant=runtime.file.precision,
+            cascade_threshold=classifier.cascade_threshold,
             device=runtime.device,
             max_batch=runtime.max_batch,
-            **manifest.model_dump(include=set(cls.model_fields)),
+            **manifest.model_dump(include=set(cls.model_fields) - {"cascade_threshold"}),
         )
 
 
@@ -50,23 +52,24 @@ class ServedModel:
     card: ModelCard
     manifest: Manifest
     graphs: Mapping[str, Infer]
-    _failing: bool = False
+    _failing: set[str] = field(default_factory=set)
 
     async def infer(self, graph: str, images: Sequence[Pixels]) -> Row:
         try:
             row = await self.graphs[graph](images)
         except FgvcError:
-            self._failing = True
+            self._failing.add(graph)
             raise
-        self._failing = False
+        self._failing.discard(graph)
         return row
 
     async def is_ready(self) -> bool:
         """After a failure no traffic may come to show a recovery, so the probe tries an image."""
-        if self._failing:
-            size = self.manifest.preprocessing.size
+        for graph in list(self._failing):
+            size = self.manifest.graphs[graph].size
+            blank = np.zeros((size, size, 3), np.uint8)
             try:
-                await self.infer(MAIN_GRAPH, [np.zeros((size, size, 3), np.uint8)])
+                await self.infer(graph, [blank] * len(self.manifest.graphs[graph].inputs))
             except FgvcError:
                 return False
         return True

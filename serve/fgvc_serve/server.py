@@ -30,8 +30,7 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish what was accepted."""
     for name, classifier in classifiers.items():
-        version, classes = classifier.manifest.version, len(classifier.labels)
-        logger.info("%s (%s): %d classes, %s.", name, version, classes, classifier.runtime)
+        logger.info("%s (%s): %s.", name, classifier.manifest.version, classifier)
     workers = workers or default_workers(classifiers)
     listeners = bind(host, port, workers)
     url = url_of(listeners[0])

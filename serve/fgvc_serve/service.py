@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from fgvc.answers import Answer, answer, pair_answers
+from fgvc.cascade import is_sure, shrink
 from fgvc.errors import FgvcError
 from fgvc.images import Picture, decode
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
 from fgvc_serve.models import ServedModel
 from fgvc_serve.problems import Problem, RequestError, as_request_error
 from fgvc_serve.settings import Limits
@@ -76,8 +77,14 @@ class Service:
     async def _classify(self, model: ServedModel, content: bytes, top_k: int) -> Answer:
         # Decoded before it joins a batch, where a bad upload would fail the others.
         picture = await self._decode(model, content)
+        card, manifest = model.card, model.manifest
+        if card.cascade_threshold is not None:
+            small = shrink(picture.pixels, manifest.graphs[SMALL_GRAPH].size)
+            row = await model.infer(SMALL_GRAPH, [small])
+            if is_sure(row["logits"], card.cascade_threshold):
+                return answer(card.name, manifest, row, picture, top_k, "small")
         row = await model.infer(MAIN_GRAPH, [picture.pixels])
-        return answer(model.card.name, model.manifest, row, picture, top_k)
+        return answer(card.name, manifest, row, picture, top_k)
 
     def _decode(self, model: ServedModel, content: bytes) -> asyncio.Future[Picture]:
         frame = model.manifest.preprocessing.frame

@@ -39,6 +39,8 @@ OPERATORS = {
         """Concat Constant ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity
         OneHot Reshape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""",
     ),
+    "QuantizeLinear": FLOATS,
+    "DequantizeLinear": {TensorProto.INT8},
     **_taking(BOOLS, "And Not Or Xor"),
     **_taking(NUMBERS | BOOLS | {TensorProto.UINT8}, "Cast Shape"),
 }
@@ -91,7 +93,7 @@ def faults(model):
         if node.domain or node.op_type not in OPERATORS:
             problems = ["is not supported"]
         else:
-            rules = (_type_faults, _uint8_faults, _attribute_faults, _shape_faults)
+            rules = (_type_faults, _uint8_faults, _attribute_faults, _shape_faults, _qdq_faults)
             problems = [problem for rule in rules for problem in rule(node, graph)]
         found += [f"{node.op_type} {problem} (at '{node.output[0]}')" for problem in problems]
     return found
@@ -141,6 +143,17 @@ def _uint8_faults(node, graph):
         target = helper.get_node_attr_value(node, "to")
         if target not in FLOATS:
             yield f"turns uint8 into {TensorProto.DataType.Name(target)}, not a float"
+
+
+def _qdq_faults(node, graph):
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        scale, *zero = (numpy_helper.to_array(graph.constants[name]) for name in node.input[1:])
+        if zero and (zero[0].any() or zero[0].dtype != "int8"):
+            yield "has a zero point other than an int8 zero"
+        if (scale <= 0).any():
+            yield "has a scale that is not positive"
+        if scale.size > 1 and node.input[0] in graph.from_values:
+            yield "has a scale per channel on an activation"
 
 
 def _attribute_faults(node, _graph):

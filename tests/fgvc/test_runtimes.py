@@ -11,12 +11,18 @@ from fgvc.agreement import require_agreement
 from fgvc.probes import probe_images
 from fgvc.runtimes import RUNTIMES, unavailable
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.cpu import CpuRuntime
 from fgvc.runtimes.startup import check_against_fp32, padded_sizes
 from fgvc.runtimes.torch import load_program
 from fgvc_train.methods import METHODS
 from tests.support import SIZE
 
-CASES = [(name, variant, "auto") for name, entry in RUNTIMES.items() for variant in entry.variants]
+CASES = [
+    (name, variant, "auto")
+    for name, entry in RUNTIMES.items()
+    for variant in entry.variants
+    if variant != "int8"  # It is held to its accuracy instead, by export's tests.
+]
 CASES.append(("torch", "fp16", "cpu"))
 IMAGES = probe_images(13, SIZE, SIZE, seed=7)
 
@@ -143,3 +149,27 @@ class TestWithoutAGpu:
 
     def test_auto_takes_fp32_on_the_cpu(self, bundle_of):
         assert str(fgvc.load(bundle_of("dcl").folder).runtime) == "fp32 on the cpu runtime (cpu)"
+
+
+def test_several_devices_share_the_batches(bundle_of, expected, monkeypatch):
+    """CPU runtimes stand in for the GPUs."""
+    calls = []
+
+    class OnGpu(CpuRuntime):
+        def __init__(self, file, options):
+            super().__init__(file, options)
+            self.device = f"cuda:{options.gpu_index}"
+
+        def _run(self, inputs):
+            calls.append(self.device)
+            return super()._run(inputs)
+
+    monkeypatch.setattr("fgvc.runtimes.cpu.runtime_for", lambda _: OnGpu)
+    with fgvc.load(bundle_of("dcl").folder, runtime="cpu", device="cuda:0,2") as classifier:
+        runtime = classifier.runtime
+        assert runtime.device == "cuda:0; cuda:2"
+        assert runtime.concurrency == sum(replica.concurrency for replica in runtime.replicas)
+        test_threads_get_their_own_results(runtime, expected)
+    assert set(calls) == {"cuda:0", "cuda:2"}
+    with pytest.raises(fgvc.FgvcError, match="closed"):
+        runtime.replicas[1].run(IMAGES)

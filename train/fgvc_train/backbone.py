@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from difflib import get_close_matches
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,9 +80,10 @@ class Backbone(nn.Module, ABC):
     # Stage -> the channels of its output.
     stage_widths: dict[int, int]
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, size: int) -> None:
         super().__init__()
         self.network: Any = network
+        self.size = size
 
     @property
     def width(self) -> int:
@@ -109,6 +112,10 @@ class Backbone(nn.Module, ABC):
         return StageEnd(middle), StageEnd(self._back(middle))
 
     @abstractmethod
+    def halved(self) -> "Backbone":
+        """A copy of the network, for images of about half the side."""
+
+    @abstractmethod
     def pool(self, last: Features) -> Tensor:
         """[B,width], pooled the way the backbone was pretrained."""
 
@@ -122,8 +129,10 @@ class Backbone(nn.Module, ABC):
 class ConvolutionalBackbone(Backbone):
     """A network that is a chain of blocks, cut before the last one that shrinks the map."""
 
-    def __init__(self, network: Any, probe: Tensor) -> None:
-        super().__init__(network)
+    @torch.no_grad()
+    def __init__(self, network: Any, size: int) -> None:
+        super().__init__(network.eval(), size)
+        probe = torch.randn(1, 3, size, size).to(next(network.parameters()))
         target = network.forward_features(probe)
         self._layer_names: list[str] = []
         maps, arrived = [probe], False
@@ -163,6 +172,9 @@ class ConvolutionalBackbone(Backbone):
         middle = _stage_end(self.front_layers, images.to(self.dtype))
         return middle, _stage_end(self.back_layers, middle.output.map)
 
+    def halved(self) -> Backbone:
+        return ConvolutionalBackbone(deepcopy(self.network), self.size // 2)
+
     def pool(self, last: Features) -> Tensor:
         pooled = last.map.mean((2, 3), keepdim=True)
         # ConvNeXt normalises after pooling.
@@ -180,16 +192,21 @@ class TransformerBackbone(Backbone):
     """A ViT. Its patch tokens are its map."""
 
     def __init__(self, network: VisionTransformer, size: int) -> None:
-        super().__init__(network)
+        super().__init__(network, size)
         patch = network.patch_embed.patch_size[0]
         if size % patch:
             raise SettingsError(
                 f"This ViT cuts images into patches of {patch} px, which do not fill {size} px. "
                 f"Use --size {max(1, round(size / patch)) * patch}."
             )
+        network.set_input_size(img_size=(size, size))
         self._cuts = {stage: len(network.blocks) * stage // LAST for stage in (EARLY, MIDDLE, LAST)}
         self.stage_widths = dict.fromkeys(self._cuts, network.embed_dim)
         self.middle_shape = self.last_shape = MapShape(network.embed_dim, size // patch)
+
+    def halved(self) -> Backbone:
+        patches = self.last_shape.side
+        return TransformerBackbone(deepcopy(self.network), self.size // patches * ceil(patches / 2))
 
     def pool(self, last: Features) -> Tensor:
         tokens = self._tokens(last.to(self.dtype))
@@ -240,12 +257,9 @@ def create_backbone(name: str, size: int, weights: str = RANDOM) -> Backbone:
         raise SettingsError(f"timm has no backbone '{name}'. Did you mean {' or '.join(near)}?")
     network = _create_network(name, weights).eval()
     if isinstance(network, VisionTransformer):
-        backbone = TransformerBackbone(network, size)
-        network.set_input_size(img_size=(size, size))
-        return backbone
+        return TransformerBackbone(network, size)
     try:
-        with torch.no_grad():
-            return ConvolutionalBackbone(network, torch.randn(1, 3, size, size))
+        return ConvolutionalBackbone(network, size)
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         raise SettingsError(
             f"'{name}' cannot be a backbone at {size} px: {error}. Use a convolutional network, "

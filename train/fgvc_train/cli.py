@@ -36,6 +36,9 @@ def train_command(
     resize: Annotated[
         Literal["crop", "squash", "pad"] | None, Option(help="How a photo is made square.")
     ] = None,
+    cascade: Annotated[
+        bool, Option("--cascade", help="Also train a cheap first stage, for easy photos.")
+    ] = False,
     set_: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Change the recipe or a method's setting."),
@@ -56,13 +59,11 @@ def train_command(
     from fgvc_train.training import TrainingRequest, train
 
     folder = out or Path("runs", method)
-    train(
-        TrainingRequest(
-            method, data, folder, backbone, size, weights, recipe, changes, seed, device, resume
-        )
-    )
+    choices = backbone, size, weights, recipe, changes, seed, device, resume, cascade
+    train(TrainingRequest(method, data, folder, *choices))
     source = f"--run {shlex.quote(str(out))}" if out else f"--method {method}"
-    print(f"The run is in {folder}. Next: fgvc-export {source} --fp16")
+    formats = "--fp16 --cascade" if cascade else "--fp16"
+    print(f"The run is in {folder}. Next: fgvc-export {source} {formats}")
 
 
 def parse_changes(assignments: list[str] | None) -> dict[str, Any]:

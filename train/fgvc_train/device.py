@@ -35,6 +35,8 @@ class Device:
 
 def choose_device(name: str = "auto") -> Device:
     options = RuntimeOptions(device=name)
+    if len(options.per_device()) > 1:
+        raise RuntimeUnavailableError(f"Training runs on one GPU, not on {name}. Name one.")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         # Without these instructions bfloat16 is emulated, and slower than FP32.

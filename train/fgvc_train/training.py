@@ -16,8 +16,9 @@ from fgvc.framing import Preprocessing
 from fgvc_train.backbone import PRETRAINED, RANDOM, Backbone, create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet, prepare_photos
-from fgvc_train.device import choose_device
+from fgvc_train.device import Device, choose_device
 from fgvc_train.errors import RunError, SettingsError
+from fgvc_train.first_stage import train_first_stage
 from fgvc_train.loop import Trainer
 from fgvc_train.methods import method_class, method_name
 from fgvc_train.recipe import Recipe, auto_recipe
@@ -42,6 +43,7 @@ class TrainingRequest:
     seed: int = 0
     device: str = "auto"
     resume: bool = False
+    cascade: bool = False
 
 
 def train(request: TrainingRequest) -> Run:
@@ -73,22 +75,15 @@ def train(request: TrainingRequest) -> Run:
     # Built before the folder is, so that settings which do not fit leave nothing behind.
     model = method_class(method)(config, backbone)
     run = _reopen(out, config, photos) if resuming else Run.create(out, config, photos)
-    if run.weights_file.is_file():
-        logger.info("The run in %s has already finished.", out)
-        return run
-
-    counts = (len(photos.split(split)) for split in ("train", "val", "test"))
-    logger.info("%d training, %d validation and %d test photos.", *counts)
-    more = ", ..." if len(config.labels) > _LABELS_SHOWN else "."
-    logger.info(
-        "%d classes: %s%s", len(config.labels), ", ".join(config.labels[:_LABELS_SHOWN]), more
-    )
-    logger.info(
-        "Training %s with %s at %d px on %s: %d epochs of %s at a rate of %g.",
-        *(method, config.backbone, config.size, device, recipe.epochs, recipe.optimizer, recipe.lr),
-    )
     try:
-        Trainer(run, model, photos, device).train()
+        if run.weights_file.is_file():
+            logger.info("The model in %s has already been trained.", out)
+        else:
+            _describe(config, photos, device)
+            Trainer(run, model, photos, device).train()
+        del model, backbone  # The first stage needs the GPU's memory.
+        if request.cascade:
+            train_first_stage(run, device)
     except KeyboardInterrupt:
         logger.warning("Stopped. Repeat the command with --resume to go on from the last epoch.")
         raise
@@ -98,6 +93,21 @@ def train(request: TrainingRequest) -> Run:
             "--resume, or train in a new folder with a lower --batch-size or --size."
         ) from error
     return run
+
+
+def _describe(config: RunConfig, photos: PhotoSet, device: Device) -> None:
+    counts = (len(photos.split(split)) for split in ("train", "val", "test"))
+    logger.info("%d training, %d validation and %d test photos.", *counts)
+    more = ", ..." if len(config.labels) > _LABELS_SHOWN else "."
+    logger.info(
+        "%d classes: %s%s", len(config.labels), ", ".join(config.labels[:_LABELS_SHOWN]), more
+    )
+    recipe = config.recipe
+    logger.info(
+        "Training %s with %s at %d px on %s: %d epochs of %s at a rate of %g.",
+        *(config.method, config.backbone, config.size, device),
+        *(recipe.epochs, recipe.optimizer, recipe.lr),
+    )
 
 
 def resolve_settings(

@@ -1,0 +1,180 @@
+"""What INT8 and the cascade cost in accuracy, held to one budget.
+
+With 100 held-out photos, one changed answer is a whole point. So where photos are few, each is
+also judged in some of its training views.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+
+from fgvc.bundle import Bundle
+from fgvc.cascade import is_sure, margins, shrink
+from fgvc.colour import Pixels
+from fgvc.errors import VerificationError
+from fgvc.manifest import CASCADE, MAIN_GRAPH, SMALL_GRAPH, Verification
+from fgvc.runtimes import Runtime, open_runtime
+from fgvc.runtimes.base import RuntimeOptions
+from fgvc_export.statistics import paired_difference
+
+logger = logging.getLogger(__name__)
+
+Logits = NDArray[np.float32]  # [photos, views, classes]
+
+# The first stage costs a quarter of a plain model, so past this share the cascade saves nothing.
+_MOST_SENT_ON = 0.75
+
+
+class _Stages(NamedTuple):
+    """One variant on one runtime."""
+
+    runtime: Runtime
+    full: Logits
+    small: Logits | None
+
+
+class Verdict(NamedTuple):
+    records: list[Verification]
+    cascade_threshold: float | None
+
+
+def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float) -> Verdict:
+    """`photos` gives each photo's views and its label. Raises if `max_drop` cannot be kept."""
+    labels, variants = _run_all(bundle, photos)
+    reference, records = variants[0].full, []
+
+    def record(graph: str, runtime: Runtime, logits: Logits, sent_on: float | None = None) -> None:
+        correct = logits.argmax(2) == labels
+        records.append(
+            Verification(
+                graph=graph,
+                variant=runtime.file.precision,
+                runtime=runtime.name,
+                device=runtime.device,
+                emulated=False,
+                photos=len(labels),
+                views=logits.shape[1],
+                max_logit_error=float(np.abs(logits - reference).max()),
+                top1_disagreements=int((logits.argmax(2) != reference.argmax(2)).sum()),
+                accuracy=100 * float(correct.mean()),
+                accuracy_change=paired_difference(correct, reference.argmax(2) == labels),
+                sent_on=sent_on,
+            )
+        )
+        logger.info(
+            "Judged %s as %s on %d photos in %d view(s): top-1 changes by %s points%s.",
+            *("the cascade" if graph == CASCADE else runtime.file.path.name, runtime),
+            *(len(labels), logits.shape[1], records[-1].accuracy_change),
+            "" if sent_on is None else f", and {sent_on:.0%} go on to the full model",
+        )
+
+    for runtime, full, _ in variants[1:]:
+        record(MAIN_GRAPH, runtime, full)
+        drop = -records[-1].accuracy_change.points
+        if drop > max_drop:
+            raise VerificationError(
+                f"{runtime.file.path.name} loses {drop:.1f} points of top-1 accuracy, and "
+                f"--max-drop is {max_drop:g}. No bundle was written. Export without --int8, or "
+                "raise --max-drop."
+            )
+    cascades = [(runtime, full, small) for runtime, full, small in variants if small is not None]
+    if not cascades:
+        return Verdict(records, None)
+
+    threshold = max(
+        choose_threshold(small, full, reference, labels, max_drop) for _, full, small in cascades
+    )
+    for runtime, full, small in cascades:
+        sure = is_sure(small, threshold)
+        sent_on = 1 - float(sure.mean())
+        if sent_on > _MOST_SENT_ON:
+            raise VerificationError(
+                f"To stay within --max-drop {max_drop:g}, the cascade would send {sent_on:.0%} of "
+                "photos on to the full model, which saves nothing. No bundle was written. Export "
+                "without --cascade, raise --max-drop, or train for more epochs."
+            )
+        record(CASCADE, runtime, np.where(sure[..., None], small, full), sent_on)
+    return Verdict(records, threshold)
+
+
+def choose_threshold(
+    small: Logits, full: Logits, reference: Logits, labels: NDArray[np.int64], max_drop: float
+) -> float:
+    """The lowest margin such that it, and every higher one, keeps two estimates within budget.
+
+    One is the drop measured with the labels, which luck can hide. The other is the drop that the
+    reference's own calibrated probabilities expect. That one varies far less, and errs on the safe
+    side: it never credits the first stage with knowing better.
+    """
+    labels = np.broadcast_to(labels, reference.shape[:2]).ravel()
+    small, full, reference = (x.reshape(len(labels), -1) for x in (small, full, reference))
+    order = np.argsort(-margins(small), kind="stable")
+    rows, within = np.arange(len(labels)), np.ones(len(labels) + 1, dtype=bool)
+    one_hot = labels[:, None] == np.arange(reference.shape[1])
+    for truth in one_hot, _calibrated(reference, labels):
+        best, late, early = (
+            100 * truth[rows, x.argmax(1)] / len(rows) for x in (reference, full, small)
+        )
+        # drops[k]: with the k surest answered early
+        drops = np.cumsum([(best - late).sum(), *(late - early)[order]])
+        within &= drops <= max_drop + 1e-9
+    answered = max(int(np.logical_and.accumulate(within).sum()) - 1, 0)
+    # A sample in which nothing went wrong says nothing of photos less sure than all of it.
+    return float(margins(small)[order[min(answered, len(order) - 1)]])
+
+
+def _calibrated(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The softmax at the temperature that fits the labels best."""
+
+    def surprise(log_scale: float) -> float:
+        scaled = log_softmax(logits.astype(np.float64) * np.exp(log_scale), axis=1)
+        return -float(scaled[np.arange(len(labels)), labels].mean())
+
+    scale = np.exp(minimize_scalar(surprise, bounds=(-3, 3), method="bounded").x)
+    probabilities: NDArray[np.float64] = softmax(logits * scale, axis=1)
+    return probabilities
+
+
+def _run_all(
+    bundle: Bundle, photos: Iterable[tuple[Pixels, int]]
+) -> tuple[NDArray[np.int64], list[_Stages]]:
+    """The labels [photos, 1], and the logits of FP32 and then of each INT8 variant."""
+    manifest = bundle.manifest
+    graphs = [graph for graph in (MAIN_GRAPH, SMALL_GRAPH) if graph in manifest.graphs]
+    variants = manifest.graphs[MAIN_GRAPH].variants
+    choices = [("cpu", "fp32"), *((v.runtimes[0], v.name) for v in variants if v.name == "int8")]
+    with ExitStack() as stack:
+        opened: list[Mapping[str, Runtime]] = [
+            {
+                graph: stack.enter_context(
+                    closing(open_runtime(bundle, graph, *choice, RuntimeOptions()))
+                )
+                for graph in graphs
+            }
+            for choice in choices
+        ]
+        labels = []
+        logits: dict[Runtime, list[Logits]] = {r: [] for group in opened for r in group.values()}
+        for views, label in photos:
+            labels.append([label])
+            for runtime, found in logits.items():
+                images = [shrink(view, runtime.file.graph.size) for view in views]
+                found.append(runtime.run(images)["logits"])
+                if not np.isfinite(found[-1]).all():
+                    raise VerificationError(
+                        f"{runtime.file.path.name} gives NaN or infinity. No bundle was written."
+                    )
+    return np.array(labels), [
+        _Stages(
+            group[MAIN_GRAPH],
+            np.stack(logits[group[MAIN_GRAPH]]),
+            np.stack(logits[group[SMALL_GRAPH]]) if SMALL_GRAPH in group else None,
+        )
+        for group in opened
+    ]

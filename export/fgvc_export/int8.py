@@ -1,0 +1,146 @@
+"""Static INT8 quantisation of a graph's backbones, as standard Q/DQ operators.
+
+Heads, gates, zooms and searches stay in float, and so does a backbone marked `keep_fp32`.
+"""
+
+import logging
+from ast import literal_eval
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+from onnxruntime.quantization import QuantType, quantize_static
+
+from fgvc.colour import Pixels
+from fgvc_export.modules import FromPixels, reducible_backbones
+from fgvc_export.rounding import round_filters
+from fgvc_export.stems import NormaliseRows, widen_stems
+from fgvc_export.writers import example_inputs, save_onnx, to_onnx, trace
+
+CALIBRATION_PHOTOS = 64
+# A range is the mean over batches of this size of their extremes, so one odd photo cannot widen it.
+_BATCH = 8
+_AVERAGED = {"CalibMovingAverage": True}
+
+_FORMS: dict[str, dict[str, Any]] = {
+    # Without VNNI, x86 adds two products in 16 bits. With 7-bit weights those cannot saturate, so
+    # one file gives the same answers on every CPU.
+    "cpu": {
+        "activation_type": QuantType.QUInt8,
+        "reduce_range": True,
+        "extra_options": {**_AVERAGED, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    },
+    # No zero points and no INT32 biases. TensorRT fuses what follows a layer only if it is float.
+    "tensorrt": {
+        "activation_type": QuantType.QInt8,
+        "extra_options": {
+            **_AVERAGED,
+            "ActivationSymmetric": True,
+            "QuantizeBias": False,
+            "AddQDQPairToWeight": True,
+            "OpTypesToExcludeOutputQuantization": ["Conv", "MatMul"],
+        },
+    },
+}
+
+
+def write_int8(
+    fp32: FromPixels, outputs: list[str], photos: Pixels, paths: Mapping[str, Path]
+) -> None:
+    """`paths` gives a file for each runtime's form: `cpu`, `tensorrt` or both."""
+    module, size = deepcopy(fp32), photos.shape[1]
+    module.normalise = NormaliseRows(module.normalise, size)
+    for backbone in reducible_backbones(module):
+        widen_stems(backbone)
+    model = to_onnx(trace(module, example_inputs(1, size)), ["image"], outputs)
+    reducible = set(reducible_backbones(module))
+    scopes = tuple(
+        f"{name}."
+        for name, part in module.named_modules(remove_duplicate=False)
+        if part in reducible
+    )
+    in_backbones = {
+        node.name
+        for node in model.graph
+        for scope in literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if scope.startswith(scopes)
+    }
+    for form, path in paths.items():
+        save_onnx(model, path)
+        saved = onnx.load(path)
+        layers = _layers(saved.graph, in_backbones)
+        _round_weights(saved.graph, layers, 64 if _FORMS[form].get("reduce_range") else 127)
+        onnx.save(saved, path)
+        joints = _joints(saved.graph, layers) if form == "cpu" else []
+        _quantise(path, layers + joints, photos, form)
+
+
+def _layers(graph: onnx.GraphProto, names: set[str | None]) -> list[onnx.NodeProto]:
+    """Depthwise convolutions and attention are cheap, and their inputs have the widest ranges."""
+    weights = {weight.name: weight for weight in graph.initializer}
+    return [
+        node
+        for node in graph.node
+        if node.name in names
+        and node.op_type in ("Conv", "MatMul")
+        and node.input[1] in weights
+        and weights[node.input[1]].dims[1] > 1
+    ]
+
+
+def _round_weights(graph: onnx.GraphProto, layers: list[onnx.NodeProto], steps: int) -> None:
+    """Onto the quantiser's own grid, where its plain rounding leaves them as they are."""
+    operators = {node.input[1]: node.op_type for node in layers}
+    for weight in graph.initializer:
+        if weight.name in operators:
+            values = numpy_helper.to_array(weight)
+            if operators[weight.name] == "MatMul":  # [in, out]
+                values = round_filters(values.T, steps).T
+            else:
+                values = round_filters(values, steps)
+            weight.CopyFrom(numpy_helper.from_array(values, weight.name))
+
+
+def _joints(graph: onnx.GraphProto, layers: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """What joins a ResNet's convolutions. In float, each would convert a whole map twice."""
+    integers = {node.output[0] for node in layers if node.op_type == "Conv"}
+    joints = []
+    for node in graph.node:
+        if node.op_type in ("Relu", "MaxPool", "Add") and integers.issuperset(node.input):
+            joints.append(node)
+            integers.add(node.output[0])
+    return joints
+
+
+def _quantise(path: Path, nodes: list[onnx.NodeProto], photos: Pixels, form: str) -> None:
+    starts = range(0, min(len(photos), CALIBRATION_PHOTOS), _BATCH)
+    batches = ({"image": photos[start : start + _BATCH]} for start in starts)
+    with without_advice():
+        quantize_static(
+            path,
+            path,
+            SimpleNamespace(get_next=lambda: next(batches, None)),
+            op_types_to_quantize=sorted({node.op_type for node in nodes}),
+            nodes_to_quantize=[node.name for node in nodes],
+            per_channel=True,
+            **_FORMS[form],
+        )
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """The quantiser asks every caller to fold and infer shapes first, which export has done."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "pre-processing" not in record.getMessage()
+
+    logging.root.addFilter(keep)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(keep)

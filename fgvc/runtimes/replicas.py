@@ -1,0 +1,35 @@
+"""One graph on several devices, as one runtime."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from queue import SimpleQueue
+
+from fgvc.agreement import Outputs
+from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
+
+
+class Replicas(Runtime):
+    """Each batch goes to the device that has had room for longest, so a slow one gets fewer."""
+
+    def __init__(self, replicas: Sequence[Runtime]) -> None:
+        first, self.replicas = replicas[0], replicas
+        super().__init__(first.file, RuntimeOptions(max_batch=first.max_batch))
+        self.name = first.name
+        self.device = "; ".join(replica.device for replica in replicas)
+        self.concurrency = sum(replica.concurrency for replica in replicas)
+        self._room: SimpleQueue[Runtime] = SimpleQueue()
+        for turn in zip_longest(*([replica] * replica.concurrency for replica in replicas)):
+            for replica in filter(None, turn):
+                self._room.put(replica)
+
+    def close(self) -> None:
+        super().close()
+        for replica in self.replicas:
+            replica.close()
+
+    def _run(self, inputs: Sequence[Images]) -> Outputs:
+        replica = self._room.get()
+        try:
+            return replica.run(*inputs)
+        finally:
+            self._room.put(replica)
