@@ -49,8 +49,14 @@ def decoding_rate(
     pool: ProcessPoolExecutor, bodies: Sequence[bytes], preprocessing: Preprocessing, seconds: float
 ) -> float:
     """Images/s with one process on every core."""
-    jobs = [pool.submit(_decode_for, bodies, preprocessing, seconds) for _ in range(usable_cores())]
-    return sum(job.result() for job in jobs)
+
+    def rate(span: float) -> float:
+        cores = range(usable_cores())
+        jobs = [pool.submit(_decode_for, bodies, preprocessing, span) for _ in cores]
+        return sum(job.result() for job in jobs)
+
+    rate(0.5)  # starts the processes
+    return rate(seconds)
 
 
 def _decode_for(bodies: Sequence[bytes], preprocessing: Preprocessing, seconds: float) -> float:

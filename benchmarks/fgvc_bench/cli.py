@@ -1,6 +1,8 @@
 """`fgvc-bench` and `fgvc-demo`."""
 
 import sys
+from enum import StrEnum
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -8,6 +10,8 @@ from typing import Annotated
 from typer import Option
 
 from fgvc import command
+from fgvc.errors import FgvcError
+from fgvc.machine import usable_cores
 from fgvc_train.cli import DEFAULT_BACKBONE, DEFAULT_SIZE
 
 Backbone = Annotated[str, Option(help="A timm model's name.")]
@@ -18,6 +22,7 @@ Runtimes = Annotated[
 ]
 Batches = Annotated[list[int] | None, Option(min=1, help="Repeat for several.  [default: 1, 4]")]
 Seconds = Annotated[float, Option(min=0.1, max=3600, help="For each row or round.")]
+Rounds = Annotated[int, Option(min=1, max=100, help="Of each rival.")]
 Reports = Annotated[Path, Option(help="The folder for the report.")]
 
 REPORTS = Path("reports")
@@ -84,14 +89,16 @@ def load(
         list[int] | None, Option(min=1, help="Repeat for several.  [default: the server's]")
     ] = None,
     seconds: Seconds = 15,
-    rounds: Annotated[int, Option(min=1, max=100, help="Of each rival.")] = 3,
+    rounds: Rounds = 3,
     out: Reports = REPORTS,
 ) -> None:
     """Saturate a server on loopback, beside the bare model."""
     from fgvc.bundle import Bundle
-    from fgvc_bench.load import generated_uploads, measure_load, uploads_from
+    from fgvc_bench.interfaces import measure_interfaces
+    from fgvc_bench.load import measure_feeding, measure_load
     from fgvc_bench.report import publish
     from fgvc_bench.subjects import brief_bundle, formats_for, targets
+    from fgvc_bench.uploads import generated_uploads, uploads_from
 
     bodies = uploads_from(data) if data else generated_uploads()
     with TemporaryDirectory() as scratch:
@@ -100,8 +107,53 @@ def load(
         else:
             formats = formats_for(targets(None if runtime == "auto" else [runtime]))
             served = brief_bundle(Path(scratch), "dcl", backbone, size, formats)
-        section = measure_load(served, runtime, bodies, workers or [None], seconds, rounds)
-    publish("load", [section], out)
+        sections = measure_load(served, runtime, bodies, workers or [None], seconds, rounds)
+        sections += measure_interfaces(served, runtime, bodies, seconds)
+        counts = workers or sorted({1, ceil(usable_cores() / 2), usable_cores()})
+        sections.append(measure_feeding(served, bodies, counts, seconds / 2))
+    publish("load", sections, out)
+
+
+class Case(StrEnum):
+    fp32 = "fp32"
+    trained = "trained"
+    free = "free"
+
+
+def peers(
+    run: Annotated[Path | None, Option(help="A run, for the case `trained`.")] = None,
+    bundle: Annotated[Path | None, Option(help="That run's bundle.")] = None,
+    case: Annotated[
+        list[Case] | None, Option(help="Repeat for several.  [default: all that can run]")
+    ] = None,
+    backbone: Backbone = DEFAULT_BACKBONE,
+    size: Size = DEFAULT_SIZE,
+    seconds: Seconds = 8,
+    rounds: Rounds = 3,
+    out: Reports = REPORTS,
+) -> None:
+    """Race fgvc against LitServe on the CPU: in FP32, with your bundle, and with no model."""
+    cases = case or [choice for choice in Case if run or bundle or choice != Case.trained]
+    if Case.trained in cases and not (run and bundle):
+        raise FgvcError("The case `trained` needs both --run DIR and --bundle DIR.")
+    from fgvc.bundle import Bundle
+    from fgvc_bench.client import client_processes, process_pool
+    from fgvc_bench.peers import Race
+    from fgvc_bench.report import publish
+    from fgvc_bench.subjects import brief_bundle, run_of
+    from fgvc_export.exporting import Formats
+    from fgvc_train.run import Run
+
+    with TemporaryDirectory() as scratch, process_pool(client_processes()) as pool:
+        race, sections = Race(pool, seconds, rounds), []
+        if Case.trained in cases and run and bundle:
+            sections.append(race.trained(Run.open(run), Bundle.open(bundle), Path(scratch)))
+        if Case.fp32 in cases:
+            made = brief_bundle(Path(scratch), "dcl", backbone, size, Formats())
+            sections.append(race.exact(run_of(made), made))
+        if Case.free in cases:
+            sections += race.free(size, Path(scratch))
+    publish("peers", sections, out)
 
 
 def methods(
@@ -139,6 +191,13 @@ def gpu(
         sys.exit(1)
 
 
+def report(out: Annotated[Path, Option(help="The reports' folder.")] = REPORTS) -> None:
+    """Gather the reports into one HTML page with charts."""
+    from fgvc_bench.page import write_page
+
+    print(f"Written to {write_page(out)}")
+
+
 def demo(
     data: Annotated[
         Path | None, Option(help="Your own labelled photos.  [default: drawn birds]")
@@ -154,7 +213,7 @@ def demo(
 
 def main() -> None:
     summary = "Measure fgvc. Each command writes a report as Markdown and JSON."
-    app = command.application(overhead, latency, load, methods, gpu, summary=summary)
+    app = command.application(overhead, latency, load, peers, methods, gpu, report, summary=summary)
     command.run(app, extras="bench,cpu")
 
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import multiprocessing
+import random
 import time
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +16,13 @@ import aiohttp
 
 from fgvc.answers import Answer
 from fgvc.errors import FgvcError
+from fgvc.machine import usable_cores
 from fgvc_serve.listening import run_loop
 
 _WARM_UP_SECONDS = 1.0
+_CORES_PER_CLIENT = 6
+_MOST_CONNECTIONS = 512
+warnings.filterwarnings("ignore", "Sending a large body directly")
 
 
 class Traffic(NamedTuple):
@@ -24,25 +31,29 @@ class Traffic(NamedTuple):
     failures: int
 
 
-def classify_files(url: str, paths: Sequence[Path]) -> list[Answer]:
-    """Post each file as a form, the way `curl -F` does, a few at a time."""
+def classify_all(url: str, photos: Sequence[bytes | Path]) -> list[Answer]:
+    """Post each photo as a raw body, a few at a time."""
 
     async def post_all() -> list[Answer]:
         turn = asyncio.Semaphore(8)
 
-        async def post(path: Path) -> Answer:
+        async def post(photo: bytes | Path) -> Answer:
             async with turn:
-                form = aiohttp.FormData()
-                form.add_field("file", path.read_bytes(), filename="photo")
-                async with session.post(f"{url}/classify", data=form) as response:
+                body = photo.read_bytes() if isinstance(photo, Path) else photo
+                async with session.post(f"{url}/classify", data=body) as response:
                     if not response.ok:
-                        raise FgvcError(f"The server refused {path}: {await response.text()}")
+                        name = photo if isinstance(photo, Path) else "a photo"
+                        raise FgvcError(f"The server refused {name}: {await response.text()}")
                     return Answer.model_validate_json(await response.read())
 
         async with aiohttp.ClientSession() as session:
-            return await asyncio.gather(*map(post, paths))
+            return await asyncio.gather(*map(post, photos))
 
     return asyncio.run(post_all())
+
+
+def client_processes() -> int:
+    return ceil(usable_cores() / _CORES_PER_CLIENT)
 
 
 def process_pool(processes: int) -> ProcessPoolExecutor:
@@ -77,6 +88,51 @@ def generate_load(
     first, last = pauses[0], pauses[-1]
     rate = (last - first) / (ends[last - 1] - ends[first - 1])
     return Traffic(rate, [latency for _, latency in answered], failures)
+
+
+def generate_arrivals(
+    pool: ProcessPoolExecutor,
+    processes: int,
+    url: str,
+    bodies: Sequence[bytes],
+    rate: float,
+    seconds: float,
+) -> Traffic:
+    """Requests come at random times, `rate` a second, whether or not earlier ones are answered.
+
+    Latency counts from when a request was due, so a stall cannot hide by delaying the next ones.
+    """
+    begin = time.time() + _WARM_UP_SECONDS
+    count = ceil(rate * seconds / processes)
+    jobs = [pool.submit(_arrive, url, bodies, count, begin, seconds) for _ in range(processes)]
+    results = [latency for job in jobs for latency in job.result()]
+    latencies = [latency for latency in results if latency is not None]
+    return Traffic(len(results) / seconds, latencies, len(results) - len(latencies))
+
+
+def _arrive(
+    url: str, bodies: Sequence[bytes], count: int, begin: float, seconds: float
+) -> list[float | None]:
+    """Each request's latency, or None if it failed."""
+
+    async def request(session: aiohttp.ClientSession, body: bytes, due: float) -> float | None:
+        async with session.post(f"{url}/classify", data=body) as response:
+            await response.read()
+        return time.time() - due if response.ok else None
+
+    async def drive() -> None:
+        connector, sent = aiohttp.TCPConnector(limit=_MOST_CONNECTIONS), []
+        async with aiohttp.ClientSession(connector=connector) as session:
+            times = sorted(begin + seconds * random.random() for _ in range(count))
+            for due, body in zip(times, cycle(bodies)):
+                await asyncio.sleep(max(0, due - time.time()))
+                # A timer may fire a little early.
+                sent.append(asyncio.create_task(request(session, body, min(due, time.time()))))
+            latencies.extend(await asyncio.gather(*sent))
+
+    latencies: list[float | None] = []
+    run_loop(drive())
+    return latencies
 
 
 def _drive(

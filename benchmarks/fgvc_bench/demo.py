@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import fgvc
 from fgvc_bench import overhead
-from fgvc_bench.client import classify_files
+from fgvc_bench.client import classify_all
 from fgvc_bench.drawn import draw_birds
 from fgvc_bench.report import publish
 from fgvc_bench.serving import running_server
@@ -56,7 +56,7 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
     unseen = unseen[:: -(-len(unseen) // _MOST_PHOTOS)]
     paths = [photos.root / photo.path for photo in unseen]
     with running_server(bundle.folder, port=port) as server:
-        answers = classify_files(server.url, paths)
+        answers = classify_all(server.url, paths)
     curl = f"curl -F {shlex.quote(f'file=@{paths[0]}')} {server.url}/classify"
     right = sum(answer.label == photo.label for answer, photo in zip(answers, unseen, strict=True))
     logger.info("$ %s\n%s", curl, answers[0].model_dump_json())

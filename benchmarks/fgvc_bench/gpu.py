@@ -18,10 +18,11 @@ from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench import overhead
 from fgvc_bench.jobs import Job
 from fgvc_bench.latency import measure_latency
-from fgvc_bench.load import generated_uploads, measure_load
+from fgvc_bench.load import measure_load
 from fgvc_bench.report import Section
 from fgvc_bench.subjects import Target, brief_bundle, formats_for, quiet, run_of, targets
 from fgvc_bench.timing import interleave, percentiles
+from fgvc_bench.uploads import generated_uploads
 from fgvc_export.heldout import held_out_photos, reference_for
 from fgvc_export.verification import verify_runtime
 from fgvc_train.device import choose_device
@@ -33,6 +34,7 @@ T = TypeVar("T")
 
 # Timing is at the size that users serve. That each method works shows on a small network as well.
 SMALL_BACKBONE, SMALL_SIZE = "resnet18.tv_in1k", 224
+_WORKERS = (1, 4, None)  # None: the server's default
 _CORES_PER_EXPORT = 2
 _FIRST_CHECK = "Check DCL"
 _OK, _LATE = "ok", "out of time"
@@ -137,8 +139,8 @@ def _measure(
             "Latency", partial(measure_latency, run_of(dcl), dcl, chosen, (1, 8, 32), 2)
         )
         for name in runtimes:
-            load = partial(measure_load, dcl, name, generated_uploads(), [None], 4, 1)
-            yield steps.run(f"Load on {name}", load)
+            load = partial(measure_load, dcl, name, generated_uploads(), _WORKERS, 3, 1, False)
+            yield from steps.run(f"Load on {name}", load) or ()
 
     bundles |= zip(late, pool.map(prepare, late), strict=True)
     if small := [bundle for name in others if (bundle := bundles[name])]:

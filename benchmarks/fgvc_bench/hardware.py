@@ -13,6 +13,7 @@ from fgvc.machine import usable_cores
 _PACKAGES = (
     *("fgvc", "torch", "timm", "onnxruntime", "onnxruntime-gpu", "tensorrt-cu13"),
     *("cuda-bindings", "fastapi", "uvicorn", "simplejpeg", "opencv-python-headless", "pillow"),
+    "litserve",
 )
 _NOTABLE_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
 

@@ -12,7 +12,7 @@ import fgvc
 from fgvc.bundle import Bundle
 from fgvc.colour import Pixels
 from fgvc.probes import probe_images
-from fgvc_bench.report import Section
+from fgvc_bench.report import Chart, Section
 from fgvc_bench.subjects import Target
 from fgvc_bench.timing import interleave, percentiles
 from fgvc_export.modules import FromPixels, in_fp16
@@ -30,6 +30,7 @@ def measure_latency(
 ) -> Section:
     """`seconds` for each device and batch size."""
     config, rows = run.config, []
+    quantiles: dict[str, list[float]] = {}
     images = probe_images(max(batches), config.size, config.size)
     for device in "cuda", "cpu":
         here = [target for target in targets if (target.runtime == "cpu") == (device == "cpu")]
@@ -46,6 +47,11 @@ def measure_latency(
             for batch in batches:
                 calls = {name: partial(model, images[:batch]) for name, model in models.items()}
                 times = interleave(calls, seconds, _BURST)
+                if batch == min(batches):
+                    ranks = np.linspace(0, 1, 101)
+                    quantiles |= {
+                        n: (1000 * np.quantile(t, ranks)).tolist() for n, t in times.items()
+                    }
                 rows += [
                     {"Runtime": name, "Batch": batch, "Calls": len(values)}
                     | percentiles(values, 50, 95, 99)
@@ -62,6 +68,8 @@ def measure_latency(
             "same stripped network in channels-last inference mode, with cuDNN's autotuning."
         ],
         rows=rows,
+        chart=Chart(kind="distributions", x=f"ms for a batch of {min(batches)}"),
+        quantiles=quantiles,
     )
 
 

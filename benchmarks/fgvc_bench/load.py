@@ -3,46 +3,25 @@
 import json
 import logging
 from collections.abc import Sequence
-from math import ceil
-from pathlib import Path
 from statistics import median
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
-import simplejpeg
+import psutil
 
 from fgvc.bundle import Bundle
 from fgvc.machine import usable_cores
-from fgvc.probes import probe_images
+from fgvc_bench import waiting
 from fgvc_bench.ceilings import bare_model, decoding_rate
-from fgvc_bench.client import generate_load, process_pool
-from fgvc_bench.report import Section
+from fgvc_bench.client import client_processes, generate_arrivals, generate_load, process_pool
+from fgvc_bench.report import Chart, Section
 from fgvc_bench.serving import running_server
 from fgvc_bench.timing import percentiles
-from fgvc_train.data import find_photos
-from fgvc_train.data.screening import screen
-from fgvc_train.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-UPLOADS = 64
-_CORES_PER_CLIENT = 6
-
-
-def generated_uploads() -> list[bytes]:
-    """JPEGs of the size of a typical CUB photo."""
-    return [
-        simplejpeg.encode_jpeg(image, 90, colorsubsampling="420")
-        for image in probe_images(UPLOADS, 500, 375)
-    ]
-
-
-def uploads_from(data: Path) -> list[bytes]:
-    found = find_photos(data)
-    spread = found.photos[:: max(1, ceil(len(found.photos) / UPLOADS))]
-    if readable := screen(found.holding(spread)).photos:
-        return [(found.root / photo.path).read_bytes() for photo in readable]
-    raise DataError(f"{data} has no readable photos in class folders.")
+# Of the rate at saturation.
+_ARRIVAL_SHARES = (0.25, 0.5, 0.75, 0.9)
 
 
 def measure_load(
@@ -52,12 +31,12 @@ def measure_load(
     worker_counts: Sequence[int | None],
     seconds: float,
     rounds: int,
-) -> Section:
+    paced: bool = True,
+) -> list[Section]:
     """For each number of workers: `rounds` times the bare model and then the server, saturated."""
     cores, manifest = usable_cores(), bundle.manifest
-    clients, rows = ceil(cores / _CORES_PER_CLIENT), []
+    clients, rows, arrivals = client_processes(), [], []
     with process_pool(cores) as pool:
-        decoding_rate(pool, bodies, manifest.preprocessing, 0.5)  # starts the processes
         decoding = decoding_rate(pool, bodies, manifest.preprocessing, min(seconds, 2))
         for workers in worker_counts:
             flags = ["--runtime", runtime, *(["--workers", workers] if workers else [])]
@@ -73,35 +52,79 @@ def measure_load(
                         )
                         for _ in range(rounds)
                     ]
-                alone = generate_load(pool, 1, server.url, bodies, 1, seconds / 2)
+                resident = _resident_bytes(server.process.pid)
+                saturated = median(traffic.per_second for _, traffic in results)
+                for share in _ARRIVAL_SHARES if paced else ():
+                    rate = share * saturated
+                    traffic = generate_arrivals(pool, clients, server.url, bodies, rate, seconds)
+                    arrivals.append(
+                        {"Workers": server.workers, "Requests/s": traffic.per_second}
+                        | percentiles(traffic.latencies, 50, 99)
+                        | {"Failed": traffic.failures}
+                    )
             shares = [traffic.per_second / min(bare, decoding) for bare, traffic in results]
             latencies = [latency for _, traffic in results for latency in traffic.latencies]
             rows.append(
                 {
-                    "Runtime": f"{card['runtime']} {card['variant']}",
+                    "Runtime": f"{card['runtime']} {card['variant']}"
+                    + ("" if card["cascade_threshold"] is None else ", cascade"),
                     "Workers": server.workers,
                     "Connections": connections,
-                    "Requests/s": median(traffic.per_second for _, traffic in results),
+                    "Requests/s": saturated,
                     **percentiles(latencies, 50, 99),
-                    "Failed": alone.failures + sum(traffic.failures for _, traffic in results),
+                    "Failed": sum(traffic.failures for _, traffic in results),
                     "Bare model/s": median(bare for bare, _ in results),
                     "Decoding/s": decoding,
                     "% of the slower": 100 * median(shares),
                     "Lowest %": 100 * min(shares),
-                    "Alone, p50 ms": 1000 * median(alone.latencies),
+                    "Start-up s": server.start_up,
+                    "Resident MB": resident / 1e6,
                 }
             )
     kilobytes = sum(map(len, bodies)) / len(bodies) / 1000
-    return Section(
+    saturation = Section(
         title=f"Load: {manifest.method}, {manifest.backbone} at {manifest.preprocessing.size} px",
         notes=[
             f"{len(bodies)} uploads of {kilobytes:.0f} kB on average, as raw bodies over loopback. "
             f"The median of {rounds} round(s) of {seconds:g} s, alternating with the bare model. "
-            f"The load generator's {clients} process(es) share the server's {cores} cores. "
-            '"Alone" is one request at a time.'
+            "That is the full model, so a cascade can exceed it. "
+            f"The load generator's {clients} process(es) share the server's {cores} cores."
         ],
         rows=rows,
     )
+    at_rates = Section(
+        title="Throughput against latency",
+        notes=["Requests arrive at random times, at a fixed mean rate, whatever the server does."],
+        rows=arrivals,
+        chart=Chart(kind="lines", x="Requests/s", y="p99 ms", label="Workers"),
+    )
+    return [saturation, at_rates] if paced else [saturation]
+
+
+def measure_feeding(
+    bundle: Bundle, bodies: Sequence[bytes], worker_counts: Sequence[int], seconds: float
+) -> Section:
+    """`bundle` gives only the shapes: a stand-in that waits takes its model's place."""
+    batch = waiting.MAX_BATCH
+    device, rows = batch / (waiting.SECONDS_PER_BATCH + batch * waiting.SECONDS_PER_IMAGE), []
+    with process_pool(usable_cores()) as pool:
+        decoding = decoding_rate(pool, bodies, bundle.manifest.preprocessing, min(seconds, 2))
+        for workers in worker_counts:
+            with running_server(bundle.folder, workers, module=waiting.__name__) as server:
+                load = pool, client_processes(), server.url, bodies, 4 * batch, seconds
+                rate = generate_load(*load).per_second
+            share = 100 * rate / min(device, decoding)
+            rows.append({"Workers": workers, "Requests/s": rate, "% of the slower": share})
+    note = (
+        f"No GPU ran. The stand-in could take {device:,.0f} images/s, and the {usable_cores()} "
+        f"cores decode {decoding:,.0f}/s when they do nothing else. The load generator shares them."
+    )
+    return Section(title="Feeding a model that only waits", notes=[note], rows=rows)
+
+
+def _resident_bytes(pid: int) -> int:
+    server = psutil.Process(pid)
+    return sum(p.memory_info().rss for p in (server, *server.children(recursive=True)))
 
 
 def _default_model(url: str) -> dict[str, Any]:

@@ -4,17 +4,19 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import fgvc
 from fgvc.bundle import Bundle
 from fgvc.files import sha256, write_record
 from fgvc.probes import probe_images
-from fgvc_bench.report import Section
-from fgvc_bench.scoring import PARTNER_DRAWS, Scores, score
+from fgvc_bench.report import Chart, Section
+from fgvc_bench.scoring import PARTNER_DRAWS, Scores, float_variant, score
 from fgvc_bench.structure import structure_of
 from fgvc_bench.timing import interleave
 from fgvc_export.exporting import Formats, export
@@ -27,7 +29,9 @@ from fgvc_train.training import TrainingRequest, train
 logger = logging.getLogger(__name__)
 
 YARDSTICK = "baseline"
-_TIMING_SECONDS = 10
+_TIMING_SECONDS = 20
+
+Times = Mapping[tuple[str, str], NDArray[np.float64]]  # by method and variant
 
 
 class Budget(NamedTuple):
@@ -48,7 +52,8 @@ def compare_methods(names: Sequence[str] | None, budget: Budget, folder: Path) -
         logger.info("\n== %s ==", method)
         bundles[method], scores[method] = _finish(method, budget, folder / method)
 
-    sections = [_overview(budget, bundles, scores)]
+    times = _time(bundles, budget.size)
+    sections = [_overview(budget, bundles, scores, times), _variants(scores, times)]
     branches = [
         {"Method": method, "Branch": name.removesuffix("_top1"), "Top-1 %": top1}
         for method, result in scores.items()
@@ -88,22 +93,48 @@ def _finish(method: str, budget: Budget, folder: Path) -> tuple[Bundle, Scores]:
         bundle, scores = Bundle.open(out), Scores.model_validate_json(stored.read_bytes())
         if scores.weights_sha256 == bundle.manifest.weights_sha256 == sha256(run.weights_file):
             return bundle, scores
-    bundle = export(run, out, Formats(fp16=True))
+    # No budget: the table is to show what INT8 costs, however much that is.
+    bundle = export(run, out, Formats(fp16=True, int8=True, max_drop=100))
     write_record(stored, scores := score(run, bundle))
     return bundle, scores
 
 
-def _overview(
-    budget: Budget, bundles: Mapping[str, Bundle], scores: Mapping[str, Scores]
-) -> Section:
-    image = probe_images(1, budget.size, budget.size)
+def _time(bundles: Mapping[str, Bundle], size: int) -> Times:
+    image, calls = probe_images(1, size, size), {}
     with ExitStack() as stack:
-        runtimes = {
-            method: stack.enter_context(fgvc.load(bundle.folder, max_batch=1)).runtime
-            for method, bundle in bundles.items()
-        }
-        calls = {method: partial(runtime.run, image) for method, runtime in runtimes.items()}
-        times = interleave(calls, _TIMING_SECONDS * len(calls) / len(METHODS))
+        for (method, bundle), variant in product(bundles.items(), ("fp32", "int8")):
+            loaded = stack.enter_context(fgvc.load(bundle.folder, runtime="cpu", variant=variant))
+            calls[method, variant] = partial(loaded.runtime.run, image)
+        return interleave(calls, _TIMING_SECONDS * len(bundles) / len(METHODS))
+
+
+def _variants(scores: Mapping[str, Scores], times: Times) -> Section:
+    rows = []
+    for (method, variant), seconds in times.items():
+        exact, result = np.array(scores[method].correct), scores[method]
+        correct = exact if variant == "fp32" else np.array(result.int8_correct)
+        rows.append(
+            {
+                "Method": method,
+                "Variant": variant,
+                "Top-1 %": 100 * float(correct.mean()),
+                "Against float (95 %)": None
+                if variant == "fp32"
+                else paired_difference(correct, exact),
+                "Images/s": 1 / float(np.median(seconds)),
+            }
+        )
+    return Section(
+        title="Accuracy against speed",
+        notes=["One image at a time, on the CPU."],
+        rows=rows,
+        chart=Chart(kind="lines", x="Images/s", y="Top-1 %", label="Method", note="Variant"),
+    )
+
+
+def _overview(
+    budget: Budget, bundles: Mapping[str, Bundle], scores: Mapping[str, Scores], times: Times
+) -> Section:
     yardstick, rows = np.array(scores[YARDSTICK].correct), []
     for method, bundle in bundles.items():
         correct, file = np.array(scores[method].correct), bundle.folder / "model.onnx"
@@ -117,14 +148,17 @@ def _overview(
                 else paired_difference(correct, yardstick),
                 "GMAC": structure_of(file).macs / 1e9,
                 "FP32 MB": file.stat().st_size / 1e6,
-                "p50 ms": 1000 * float(np.median(times[method])),
-                "Latency / baseline": float(np.median(times[method] / times[YARDSTICK])),
+                "p50 ms": 1000 * float(np.median(times[method, "fp32"])),
+                "Latency / baseline": float(
+                    np.median(times[method, "fp32"] / times[YARDSTICK, "fp32"])
+                ),
             }
         )
     return Section(
         title=f"Methods: {budget.backbone} at {budget.size} px, {budget.epochs} epochs",
         notes=[
-            f"One run each, scored on {len(yardstick)} test photos, as {runtimes[YARDSTICK]}. "
+            f"One run each, scored on {len(yardstick)} test photos, in {float_variant()}. "
+            "Times are of FP32 on the CPU. "
             "The interval covers the choice of test photos, not that of the training seed."
         ],
         rows=rows,

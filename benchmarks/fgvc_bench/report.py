@@ -3,12 +3,24 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from fgvc.files import write_atomically, write_record
+from fgvc.files import Record, write_atomically, write_record
+from fgvc.manifest import Difference
 from fgvc_bench.hardware import describe_machine
+from fgvc_bench.timing import Ratio
+
+
+class Chart(BaseModel):
+    """How a section is drawn. All but `kind` are headings of its columns."""
+
+    kind: Literal["bars", "lines", "distributions"]
+    x: str
+    y: str = ""
+    label: str = ""  # names a bar or a line
+    note: str = ""  # stands beside each point
 
 
 class Section(BaseModel):
@@ -18,15 +30,22 @@ class Section(BaseModel):
     notes: list[str] = []
     rows: list[dict[str, Any]] = []
     verdict: str | None = None
+    chart: Chart | None = None
+    quantiles: dict[str, list[float]] = {}  # evenly spaced, for a chart of distributions
+
+    @property
+    def headings(self) -> list[str]:
+        return list(dict.fromkeys(heading for row in self.rows for heading in row))
 
     def markdown(self) -> str:
-        blocks = [f"## {self.title}", *self.notes, _table(self.rows)]
+        blocks = [f"## {self.title}", *self.notes, _table(self.headings, self.rows)]
         if self.verdict:
             blocks.append(f"**Verdict: {self.verdict}.**")
         return "\n\n".join(block for block in blocks if block)
 
 
-class Report(BaseModel):
+class Report(Record):
+    format_version: int = 1
     benchmark: str
     time: datetime
     machine: dict[str, str]
@@ -55,23 +74,27 @@ def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> Report
     return report
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
+def _table(headings: list[str], rows: list[dict[str, Any]]) -> str:
     if not rows:
         return ""
-    headings = list(dict.fromkeys(heading for row in rows for heading in row))
-    lines = [headings, *([_cell(row.get(heading)) for heading in headings] for row in rows)]
+    lines = [headings, *([_escaped(row.get(heading)) for heading in headings] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def _cell(value: object) -> str:
+def _escaped(value: object) -> str:
+    # Users' names, such as those of parts, must stay text.
+    return cell(value).replace("|", "\\|").replace("<", "&lt;")
+
+
+def cell(value: object) -> str:
+    if isinstance(value, dict):  # An interval, as it is read back from JSON.
+        value = (Difference if "points" in value else Ratio)(**value)
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
         return f"{value:,}"
-    # Users' names, such as those of parts, must stay text.
-    text = "" if value is None else " ".join(str(value).split())
-    return text.replace("|", "\\|").replace("<", "&lt;")
+    return "" if value is None else " ".join(str(value).split())

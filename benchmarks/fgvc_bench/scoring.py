@@ -13,7 +13,9 @@ from fgvc.bundle import Bundle
 from fgvc.files import Record
 from fgvc.images import decode
 from fgvc.manifest import PAIR_GRAPH
-from fgvc_bench.client import classify_files
+from fgvc.runtimes import unavailable
+from fgvc.runtimes.base import RuntimeOptions
+from fgvc_bench.client import classify_all
 from fgvc_bench.serving import running_server
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.device import choose_device
@@ -30,18 +32,32 @@ class Scores(Record):
     own: dict[str, float]  # the training model's top-1, and each branch's
     regions: list[dict[str, Any]]
     pairs: dict[str, float]
+    int8_correct: tuple[bool, ...]
+
+
+def float_variant() -> str:
+    """What `auto` would take without INT8."""
+    return "fp32" if unavailable("cuda", RuntimeOptions()) else "fp16"
 
 
 def score(run: Run, bundle: Bundle) -> Scores:
     photos = run.photos()
     test = photos.split("test")
-    with running_server(bundle.folder) as server:
-        answers = classify_files(server.url, [photos.root / photo.path for photo in test])
+    paths = [photos.root / photo.path for photo in test]
+    with running_server(bundle.folder, "--variant", float_variant()) as server:
+        answers = classify_all(server.url, paths)
+    with fgvc.load(bundle.folder, runtime="cpu", variant="int8") as classifier:
+        int8_answers = classifier.classify(paths)
+
+    def correct(given: Sequence[Answer]) -> tuple[bool, ...]:
+        return tuple(a.label == photo.label for a, photo in zip(given, test, strict=True))
+
     device = choose_device()
     model = run.load_model().to(device.place)
     return Scores(
         weights_sha256=bundle.manifest.weights_sha256,
-        correct=tuple(a.label == photo.label for a, photo in zip(answers, test, strict=True)),
+        correct=correct(answers),
+        int8_correct=correct(int8_answers),
         own=accuracies(model, Feed(photos, run.config, model.normalise, device).plain("test")),
         regions=_score_regions(photos, answers, bundle),
         pairs=_score_pairs(photos, bundle) if PAIR_GRAPH in bundle.manifest.graphs else {},
@@ -107,7 +123,7 @@ def _score_pairs(photos: PhotoSet, bundle: Bundle) -> dict[str, float]:
         guesses = np.stack([first.argmax(1), second.argmax(1)], axis=1)
         return 100 * float((guesses == labels[pairs]).mean())
 
-    with fgvc.load(bundle.folder) as classifier:
+    with fgvc.load(bundle.folder, variant=float_variant()) as classifier:
 
         def paired(pairs: NDArray[np.int64]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
             sides = ([pixels[index] for index in side] for side in pairs.T)

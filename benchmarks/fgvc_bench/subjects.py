@@ -30,13 +30,14 @@ class Target(NamedTuple):
 
 
 def targets(runtimes: Sequence[str] | None = None) -> list[Target]:
-    """Each variant of the named runtimes or, by default, of all that this machine can start."""
+    """Each float variant of the named runtimes or, by default, of all that start here."""
     for name in runtimes or ():
         require_runtime(name, RuntimeOptions())
     names = runtimes or [name for name in RUNTIMES if not unavailable(name, RuntimeOptions())]
     if not names:
         raise RuntimeUnavailableError(unavailable("cpu", RuntimeOptions()))
-    return [Target(name, variant) for name in names for variant in RUNTIMES[name].variants]
+    every = (Target(name, variant) for name in names for variant in RUNTIMES[name].variants)
+    return [target for target in every if target.variant != "int8"]
 
 
 def formats_for(chosen: Sequence[Target]) -> Formats:

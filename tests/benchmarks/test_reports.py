@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from functools import partial
@@ -10,13 +11,18 @@ import pytest
 import torch
 
 from fgvc.errors import FgvcError
+from fgvc.manifest import Difference
+from fgvc_bench.interfaces import measure_interfaces
 from fgvc_bench.jobs import Job
 from fgvc_bench.latency import measure_latency
-from fgvc_bench.load import measure_load, uploads_from
+from fgvc_bench.load import measure_feeding, measure_load
 from fgvc_bench.methods import Budget, compare_methods
-from fgvc_bench.report import Section, publish
+from fgvc_bench.page import write_page
+from fgvc_bench.report import Chart, Section, publish
 from fgvc_bench.scoring import score
 from fgvc_bench.subjects import Target
+from fgvc_bench.uploads import uploads_from
+from fgvc_export.exporting import Formats, export
 from tests.support import BACKBONE, command
 
 
@@ -44,7 +50,11 @@ def test_latency_stands_beside_eager(run_of, bundle_of):
 
 
 def test_load_drives_a_real_server_without_failures(bundle_of, birds):
-    (row,) = measure_load(bundle_of("dcl"), "cpu", uploads_from(birds), [1], 0.6, rounds=1).rows
+    saturated, paced = measure_load(bundle_of("dcl"), "cpu", uploads_from(birds), [1], 0.6, 1)
+    (row,) = saturated.rows
+    offered = [at["Requests/s"] / row["Requests/s"] for at in paced.rows]
+    assert offered == pytest.approx([0.25, 0.5, 0.75, 0.9], abs=0.1)
+    assert not any(at["Failed"] for at in paced.rows)
     assert (row["Failed"], row["Workers"]) == (0, 1)
     ceiling = min(row["Bare model/s"], row["Decoding/s"])
     assert row["% of the slower"] == pytest.approx(100 * row["Requests/s"] / ceiling)
@@ -58,7 +68,7 @@ def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path
     rows = compare_methods(["dcl"], budget, tmp_path)[0].rows
     assert [row["Method"] for row in rows] == ["baseline", "dcl"]
     assert all(row["Top-1 % over HTTP"] == pytest.approx(row["Training model"]) for row in rows)
-    assert len(finished) == 3
+    assert len(finished) == 4
     assert finished == {path: path.stat().st_mtime_ns for path in finished}
 
     shutil.rmtree(tmp_path / "baseline/run")
@@ -66,8 +76,9 @@ def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path
         compare_methods(["baseline"], budget._replace(epochs=2), tmp_path)
 
 
-def test_a_paired_graph_is_scored_without_same_class_partners_first(run_of, bundle_of):
-    assert next(iter(score(run_of("pci"), bundle_of("pci")).pairs)) == "Random partner"
+def test_a_paired_graph_is_scored_without_same_class_partners_first(run_of, tmp_path):
+    bundle = export(run_of("pci"), tmp_path, Formats(fp16=True, int8=True, max_drop=100))
+    assert next(iter(score(run_of("pci"), bundle).pairs)) == "Random partner"
 
 
 def test_a_job_gives_its_result_or_its_fault_and_ends_at_the_deadline():
@@ -90,3 +101,35 @@ def test_the_gpu_benchmark_names_what_is_missing(tmp_path):
     result = command("bench", "gpu", cwd=tmp_path)
     assert result.returncode == 1
     assert "NVIDIA driver" in result.stderr or "[gpu]" in result.stderr
+
+
+def test_a_stand_in_that_waits_is_fed_and_called_a_stand_in(bundle_of, birds):
+    section = measure_feeding(bundle_of("dcl"), uploads_from(birds), [2], 0.3)
+    assert section.notes[0].startswith("No GPU ran.")
+    assert section.rows[0]["Requests/s"] > 0
+
+
+def test_each_interface_is_timed(bundle_of, birds):
+    steps, calls = measure_interfaces(bundle_of("dcl"), "cpu", uploads_from(birds), 0.2)
+    assert sum(row["ms"] for row in steps.rows) > 0
+    assert [row["Photos/s"] > 0 for row in calls.rows] == [True] * 4
+
+
+def test_the_page_draws_every_report_loads_nothing_and_keeps_names_as_text(tmp_path):
+    with pytest.raises(FgvcError, match="holds no reports"):
+        write_page(tmp_path)
+    name = "<script>$a_$</script>"
+    rows = [{"Name": name, "x": 1.0, "y": 2.0, "Change": Difference(points=1, low=-2, high=3)}]
+    charts = [
+        Chart(kind=kind, x="x", y="y", label="Name", note="Name")
+        for kind in ("bars", "lines", "distributions")
+    ]
+    sections = [
+        Section(title=name, rows=rows, chart=chart, quantiles={name: [1, 2]}) for chart in charts
+    ]
+    publish("load", sections, tmp_path)
+    page = write_page(tmp_path).read_text()
+    assert page.count("<svg") == page.count("+1.0 (-2.0 to +3.0)") == 3
+    assert "<script" not in page
+    assert page.count("&lt;script&gt;$a_$") >= 9
+    assert not re.search(r'(src|href)="(?!#|data:)', page)
