@@ -75,12 +75,18 @@ def generate_load(
         pool.submit(_drive, url, bodies, share, begin, begin + seconds) for share in shares if share
     ]
     results = [job.result() for job in jobs]
-    answered = sorted(answer for answers, _ in results for answer in answers)
     failures = sum(failures for _, failures in results)
+    if not all(answers for answers, _ in results):
+        raise FgvcError(f"No request was answered, and {failures} failed.")
+    # Only while every process was counting.
+    opens, closes = (pick(a[end][0] for a, _ in results) for pick, end in ((max, 0), (min, -1)))
+    answered = sorted(a for answers, _ in results for a in answers if opens <= a[0] <= closes)
     # Answers come in batches, so a window cut at fixed times would gain or lose part of one.
     # From one pause between answers to another, it holds whole batches only.
     ends = [end for end, _ in answered]
-    pauses = [i for i in range(1, len(ends)) if ends[i] - ends[i - 1] >= seconds / len(ends) / 2]
+    pauses = [
+        i for i in range(1, len(ends)) if ends[i] - ends[i - 1] >= (closes - opens) / len(ends) / 2
+    ]
     if len(pauses) < 2:
         raise FgvcError(
             f"Only {len(ends)} requests were answered, and {failures} failed. Use more --seconds."
@@ -107,7 +113,7 @@ def generate_arrivals(
     jobs = [pool.submit(_arrive, url, bodies, count, begin, seconds) for _ in range(processes)]
     results = [latency for job in jobs for latency in job.result()]
     latencies = [latency for latency in results if latency is not None]
-    return Traffic(len(results) / seconds, latencies, len(results) - len(latencies))
+    return Traffic(len(latencies) / seconds, latencies, len(results) - len(latencies))
 
 
 def _arrive(
@@ -138,18 +144,29 @@ def _arrive(
 def _drive(
     url: str, bodies: Sequence[bytes], connections: int, begin: float, end: float
 ) -> tuple[list[tuple[float, float]], int]:
-    """When each answer within the window came and how long it took, and the number of failures."""
-    answers, failures, uploads = [], 0, cycle(bodies)
+    """When each counted answer came and how long it took, and the number of failures.
+
+    For a slow server the window opens later and stays open longer: a connection's first answer is
+    never counted, and there are several for each connection.
+    """
+    answers: list[tuple[float, float]] = []
+    failures, cold, uploads = 0, connections, cycle(bodies)
+
+    def is_open() -> bool:
+        return time.time() < end or len(answers) + failures < max(3 * connections, 8)
 
     async def connection(session: aiohttp.ClientSession) -> None:
-        nonlocal failures
-        while (sent := time.time()) < end:
+        nonlocal failures, cold
+        first = True
+        while is_open():
+            sent = time.time()
             async with session.post(f"{url}/classify", data=next(uploads)) as response:
                 await response.read()
             if not response.ok:
                 failures += 1
-            elif begin <= (now := time.time()) <= end:
+            elif not cold and begin <= (now := time.time()) and is_open():
                 answers.append((now, now - sent))
+            cold, first = cold - first, False
 
     async def drive() -> None:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:

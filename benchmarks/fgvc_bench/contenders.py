@@ -1,6 +1,7 @@
 """The servers that `peers` compares, each with the settings that it may choose from."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,8 +19,9 @@ import cpuinfo
 import torch
 from onnxruntime.quantization import QuantType, quantize_static
 
-from fgvc.bundle import Bundle
+from fgvc.bundle import MANIFEST_FILE, Bundle
 from fgvc.errors import FgvcError
+from fgvc.files import write_record
 from fgvc.machine import usable_cores
 from fgvc_bench.litserve_peer import Peer
 from fgvc_bench.serving import running_server
@@ -40,7 +42,7 @@ class Setting(NamedTuple):
 class Contender(NamedTuple):
     name: str
     start: Callable[[Setting], AbstractContextManager[str]]  # gives the server's address
-    settings: Sequence[Setting]
+    settings: Sequence[Setting]  # With none, it takes those of the race's first contender.
 
 
 def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Contender:
@@ -51,6 +53,14 @@ def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Contender:
             yield server.url
 
     return Contender(name, start, _grid())
+
+
+def first_stage_alone(bundle: Bundle, folder: Path) -> Bundle:
+    """A copy that sends nothing on."""
+    shutil.copytree(bundle.folder, folder)
+    manifest = bundle.manifest.model_copy(update={"cascade_threshold": -1})
+    write_record(folder / MANIFEST_FILE, manifest)
+    return Bundle.open(folder)
 
 
 def litserve(name: str, peer: Peer) -> Contender:
@@ -99,7 +109,8 @@ def int8_peer(run: Run, path: Path) -> Peer:
             path,
             path,
             SimpleNamespace(get_next=lambda: next(batches, None)),
-            op_types_to_quantize=["Conv", "Relu", "MaxPool", "Add"],
+            op_types_to_quantize=["Conv", "Relu", "MaxPool", "Add", "MatMul"],
+            extra_options={"MatMulConstBOnly": True},
             per_channel=True,
             reduce_range=not any("vnni" in flag for flag in cpuinfo.get_cpu_info()["flags"]),
             activation_type=QuantType.QUInt8,

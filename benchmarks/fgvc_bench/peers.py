@@ -6,10 +6,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+import fgvc
 from fgvc.answers import Answer
 from fgvc.bundle import Bundle
 from fgvc.errors import FgvcError
@@ -20,6 +22,7 @@ from fgvc_bench.contenders import (
     Contender,
     Setting,
     fgvc_server,
+    first_stage_alone,
     free_peer,
     int8_peer,
     litserve,
@@ -37,6 +40,11 @@ logger = logging.getLogger(__name__)
 # The servers resize with different filters, so a few close calls fall differently.
 _FEWEST_AGREEING = 0.75
 _CLOSE_CALL = 0.02
+
+
+class _Truth(NamedTuple):
+    labels: Sequence[str]
+    exact: NDArray[np.bool_]  # which photos the FP32 graph gets right
 
 
 @dataclass(frozen=True)
@@ -66,18 +74,28 @@ class Race:
         unseen = [unseen[i] for i in np.random.default_rng(0).permutation(len(unseen))]
         contenders = [fgvc_server("fgvc", bundle)]
         if bundle.manifest.cascade_threshold is not None:
-            contenders.append(fgvc_server("fgvc, no cascade", bundle, "--no-cascade"))
+            alone = first_stage_alone(bundle, scratch / "alone")
+            parts = (
+                fgvc_server("fgvc, first stage alone", alone),
+                fgvc_server("fgvc, full model alone", bundle, "--no-cascade"),
+            )
+            contenders += [part._replace(settings=()) for part in parts]
         contenders += [
             litserve("LitServe + ONNX Runtime INT8", int8_peer(run, scratch / "peer.onnx")),
             litserve("LitServe + PyTorch", pytorch_peer(run)),
         ]
+        bodies = [(photos.root / photo.path).read_bytes() for photo in unseen]
+        labels = [photo.label for photo in unseen]
+        with fgvc.load(bundle.folder, runtime="cpu", variant="fp32", cascade=False) as classifier:
+            exact = _correct(classifier.classify(bodies), labels)
         return self.compare(
             f"Within the accuracy budget: {config.method}, {config.backbone} at {config.size} px",
             "fgvc serves the bundle's fastest variant. Accuracy is through each server, on the "
-            f"run's {len(unseen)} {unseen[0].split} photos.",
+            f"run's {len(unseen)} {unseen[0].split} photos, where the FP32 graph has "
+            f"{exact.mean():.1%}.",
             contenders,
-            [(photos.root / photo.path).read_bytes() for photo in unseen],
-            [photo.label for photo in unseen],
+            bodies,
+            _Truth(labels, exact),
         )
 
     def free(self, size: int, scratch: Path) -> list[Section]:
@@ -102,11 +120,13 @@ class Race:
         note: str,
         contenders: Sequence[Contender],
         bodies: Sequence[bytes],
-        labels: Sequence[str] = (),
+        truth: _Truth | None = None,
     ) -> Section:
         """Ratios are of the first contender to each other one, within a round."""
         logger.info("\n%s", title)
-        best = [self._best_setting(contender, bodies) for contender in contenders]
+        best: list[Setting] = []
+        for contender in contenders:
+            best.append(self._best_setting(contender, bodies) if contender.settings else best[0])
         traffic: list[list[Traffic]] = [[] for _ in contenders]
         answers: list[list[Answer]] = []
         for round_ in range(self.rounds):
@@ -133,16 +153,17 @@ class Race:
                 ratios = [ours.per_second / theirs.per_second for ours, theirs in pairs]
                 row["fgvc / this"] = median(ratios)
                 row["Range"] = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            if labels:
-                correct, exact = (_correct(some, labels) for some in (given, answers[-1]))
+            if truth:
+                correct = _correct(given, truth.labels)
                 row["Top-1 %"] = 100 * float(correct.mean())
-                row["Against the last (95 %)"] = paired_difference(correct, exact)
+                row["Against FP32 (95 %)"] = paired_difference(correct, truth.exact)
                 row["Full model %"] = 100 * float(np.mean([a.stage == "full" for a in given]))
             rows.append(row)
         method = (
             f"The median of {self.rounds} alternating round(s) of {self.seconds:g} s, each on a "
             f"new server process. The load generator shares the {usable_cores()} cores. Uploads "
-            f"average {sum(map(len, bodies)) / len(bodies) / 1000:,.0f} kB."
+            f"average {sum(map(len, bodies)) / len(bodies) / 1000:,.0f} kB. Answers agree where "
+            f"fgvc's top class is within {_CLOSE_CALL} of the other's highest probability."
         )
         chart = Chart(kind="bars", x="Requests/s", label="Server")
         return Section(title=title, notes=[note, method], rows=rows, chart=chart)
@@ -167,7 +188,7 @@ class Race:
         return traffic
 
 
-def _correct(answers: Sequence[Answer], labels: Sequence[str]) -> Any:
+def _correct(answers: Sequence[Answer], labels: Sequence[str]) -> NDArray[np.bool_]:
     return np.array([answer.label == label for answer, label in zip(answers, labels, strict=True)])
 
 

@@ -29,6 +29,7 @@ Logits = NDArray[np.float32]  # [photos, views, classes]
 
 # The first stage costs a quarter of a plain model, so past this share the cascade saves nothing.
 _MOST_SENT_ON = 0.75
+_MOST_BOX_SHIFT = 0.02
 
 
 class _Stages(NamedTuple):
@@ -80,8 +81,8 @@ def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float)
         if drop > max_drop:
             raise VerificationError(
                 f"{runtime.file.path.name} loses {drop:.1f} points of top-1 accuracy, and "
-                f"--max-drop is {max_drop:g}. No bundle was written. Export without --int8, or "
-                "raise --max-drop."
+                f"--max-drop is {max_drop:g}. No bundle was written. Raise --max-drop, or export "
+                "to a new --out without --int8."
             )
     cascades = [(runtime, full, small) for runtime, full, small in variants if small is not None]
     if not cascades:
@@ -96,8 +97,10 @@ def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float)
         if sent_on > _MOST_SENT_ON:
             raise VerificationError(
                 f"To stay within --max-drop {max_drop:g}, the cascade would send {sent_on:.0%} of "
-                "photos on to the full model, which saves nothing. No bundle was written. Export "
-                "without --cascade, raise --max-drop, or train for more epochs."
+                "photos on to the full model, which saves nothing. No bundle was written. "
+                + ("INT8 takes its share of that budget first. " if len(variants) > 1 else "")
+                + "Raise --max-drop, train for more epochs, or export to a new --out with fewer of "
+                "--cascade and --int8."
             )
         record(CASCADE, runtime, np.where(sure[..., None], small, full), sent_on)
     return Verdict(records, threshold)
@@ -141,6 +144,17 @@ def _calibrated(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArr
     return probabilities
 
 
+def _require_steady_boxes(boxes: Mapping[Runtime, NDArray[np.float32]]) -> None:
+    """The first runtime's are the reference."""
+    for runtime, found in boxes.items():
+        shift = np.median(np.abs(found - next(iter(boxes.values()))).max((1, 2)))
+        if shift > _MOST_BOX_SHIFT:
+            raise VerificationError(
+                f"{runtime.file.path.name} moves the typical photo's regions by {shift:.0%} of its "
+                "side. No bundle was written. Export to a new --out without --int8."
+            )
+
+
 def _run_all(
     bundle: Bundle, photos: Iterable[tuple[Pixels, int]]
 ) -> tuple[NDArray[np.int64], list[_Stages]]:
@@ -160,16 +174,21 @@ def _run_all(
             for choice in choices
         ]
         labels = []
+        boxes: dict[Runtime, list[NDArray[np.float32]]] = {}
         logits: dict[Runtime, list[Logits]] = {r: [] for group in opened for r in group.values()}
         for views, label in photos:
             labels.append([label])
             for runtime, found in logits.items():
                 images = [shrink(view, runtime.file.graph.size) for view in views]
-                found.append(runtime.run(images)["logits"])
-                if not np.isfinite(found[-1]).all():
+                outputs = runtime.run(images)
+                if not all(np.isfinite(values).all() for values in outputs.values()):
                     raise VerificationError(
                         f"{runtime.file.path.name} gives NaN or infinity. No bundle was written."
                     )
+                found.append(outputs["logits"])
+                if "boxes" in outputs:
+                    boxes.setdefault(runtime, []).append(outputs["boxes"])
+    _require_steady_boxes({runtime: np.concatenate(found) for runtime, found in boxes.items()})
     return np.array(labels), [
         _Stages(
             group[MAIN_GRAPH],

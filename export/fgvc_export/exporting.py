@@ -54,11 +54,11 @@ class _Source(NamedTuple):
 
 def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> Bundle:
     """Write a verified bundle to `out`, or raise and leave `out` as it was."""
-    if formats.tensorrt:
-        require_runtime("tensorrt", RuntimeOptions())
     model, weights_sha256 = run.load_model(), sha256(run.weights_file)
     if earlier := earlier_export(out, weights_sha256):
         formats = _including(earlier, formats)
+    if formats.tensorrt:
+        require_runtime("tensorrt", RuntimeOptions())
     held_out = held_out_photos(run, data)
     sources = {MAIN_GRAPH: _Source(model, model.deploy())}
     if paired := model.deploy_pair():
@@ -124,7 +124,8 @@ def _including(earlier: Manifest, formats: Formats) -> Formats:
         formats,
         fp16=formats.fp16 or f"{MAIN_GRAPH}.fp16.onnx" in earlier.files,
         torch=formats.torch or f"{MAIN_GRAPH}.pt2" in earlier.files,
-        int8=formats.int8 or f"{MAIN_GRAPH}.int8.onnx" in earlier.files,
+        int8=formats.int8 or _INT8_FILES["cpu"].format(MAIN_GRAPH) in earlier.files,
+        tensorrt=formats.tensorrt or _INT8_FILES["tensorrt"].format(MAIN_GRAPH) in earlier.files,
         cascade=formats.cascade or SMALL_GRAPH in earlier.graphs,
         max_drop=earlier.max_drop if formats.max_drop is None else formats.max_drop,
     )

@@ -111,11 +111,12 @@ def _others(run: Run, data: Path) -> PhotoSet:
             f"{data} has classes that the run does not know: {', '.join(sorted(unknown))}. "
             "Give the folders the names that the run was trained with."
         )
-    trained_on = {photo.digest for photo in run.photos().split("train")}
-    unseen = [photo for photo in screen(found).photos if photo.digest not in trained_on]
+    spent = {photo.digest for photo in run.photos().photos if photo.split != "val"}
+    unseen = [photo for photo in screen(found).photos if photo.digest not in spent]
     if not unseen:
         raise DataError(
-            f"{data} has no readable photo, in a class folder, that the run was not trained on. "
+            f"{data} has no readable photo, in a class folder, outside the run's training and "
+            "test photos. "
             "Name a folder of other labelled photos."
         )
     return found.holding(unseen)

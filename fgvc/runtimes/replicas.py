@@ -1,11 +1,15 @@
 """One graph on several devices, as one runtime."""
 
+import logging
+import threading
 from collections.abc import Sequence
 from itertools import zip_longest
 from queue import SimpleQueue
 
 from fgvc.agreement import Outputs
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
+
+logger = logging.getLogger(__name__)
 
 
 class Replicas(Runtime):
@@ -17,6 +21,7 @@ class Replicas(Runtime):
         self.name = first.name
         self.device = "; ".join(replica.device for replica in replicas)
         self.concurrency = sum(replica.concurrency for replica in replicas)
+        self._healthy, self._retiring = set(replicas), threading.Lock()
         self._room: SimpleQueue[Runtime] = SimpleQueue()
         for turn in zip_longest(*([replica] * replica.concurrency for replica in replicas)):
             for replica in filter(None, turn):
@@ -28,8 +33,18 @@ class Replicas(Runtime):
             replica.close()
 
     def _run(self, inputs: Sequence[Images]) -> Outputs:
-        replica = self._room.get()
-        try:
-            return replica.run(*inputs)
-        finally:
-            self._room.put(replica)
+        while True:
+            replica = self._room.get()
+            try:
+                if replica in self._healthy:
+                    return replica.run(*inputs)
+            except Exception:
+                # A dead device fails at once, so it would have room for nearly every batch.
+                with self._retiring:
+                    if self._healthy == {replica}:
+                        raise
+                    self._healthy.discard(replica)
+                logger.exception("%s failed, and gets no more batches.", replica.device)
+            finally:
+                if replica in self._healthy:
+                    self._room.put(replica)

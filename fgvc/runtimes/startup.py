@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fgvc.agreement import require_agreement
+from fgvc.agreement import makes_choices, require_agreement
 from fgvc.probes import probe_images
 from fgvc.runtimes.base import Runtime, RuntimeOptions, concatenate
 from fgvc.runtimes.cpu import CpuRuntime
@@ -28,7 +28,7 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
     if file.precision == "int8":
         # Export has judged what quantising costs. Left to check: that the engine computes the file.
         reference, yardstick = CpuRuntime(file, RuntimeOptions()).run(*probes), "the CPU's result"
-        reference = {"logits": reference["logits"]}
+        reference = {k: v for k, v in reference.items() if k == "logits" or makes_choices([k])}
     else:
         fp32 = file.bundle.graph_file(file.graph_name, "cpu", "fp32")
         reference, yardstick = CpuRuntime(fp32, RuntimeOptions()).run(*probes), "the FP32 graph"

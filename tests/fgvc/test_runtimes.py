@@ -1,6 +1,7 @@
 """One contract for every runtime. A case is skipped, with the reason, where it cannot start."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fgvc.probes import probe_images
 from fgvc.runtimes import RUNTIMES, unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
+from fgvc.runtimes.replicas import Replicas
 from fgvc.runtimes.startup import check_against_fp32, padded_sizes
 from fgvc.runtimes.torch import load_program
 from fgvc_train.methods import METHODS
@@ -173,3 +175,15 @@ def test_several_devices_share_the_batches(bundle_of, expected, monkeypatch):
     assert set(calls) == {"cuda:0", "cuda:2"}
     with pytest.raises(fgvc.FgvcError, match="closed"):
         runtime.replicas[1].run(IMAGES)
+
+
+def test_a_dead_device_is_retired_but_the_last_one_never(bundle_of, expected):
+    """CPU runtimes stand in for the GPUs."""
+    dead, sound = (fgvc.load(bundle_of("dcl").folder, runtime="cpu").runtime for _ in range(2))
+    runtime = Replicas([dead, sound])
+    dead._run = Mock(side_effect=fgvc.FgvcError("CUDA failed"))
+    test_threads_get_their_own_results(runtime, expected)
+    assert dead._run.call_count == dead.concurrency
+    with patch.object(sound, "_run", dead._run), pytest.raises(fgvc.FgvcError, match="CUDA"):
+        runtime.run(IMAGES[:1])
+    assert_rows(runtime, runtime.run(IMAGES[:1]), expected, range(1))

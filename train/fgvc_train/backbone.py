@@ -173,7 +173,12 @@ class ConvolutionalBackbone(Backbone):
         return middle, _stage_end(self.back_layers, middle.output.map)
 
     def halved(self) -> Backbone:
-        return ConvolutionalBackbone(deepcopy(self.network), self.size // 2)
+        try:
+            return ConvolutionalBackbone(deepcopy(self.network), self.size // 2)
+        except RuntimeError as error:
+            raise SettingsError(
+                f"This backbone cannot run at half of {self.size} px. Use a larger --size."
+            ) from error
 
     def pool(self, last: Features) -> Tensor:
         pooled = last.map.mean((2, 3), keepdim=True)

@@ -57,6 +57,9 @@ def train(request: TrainingRequest) -> Run:
     device = choose_device(request.device)
     torch.manual_seed(request.seed)
     backbone = create_backbone(request.backbone, request.size, request.weights)
+    if request.cascade:
+        with torch.random.fork_rng([]):  # The full model must not depend on this flag.
+            backbone.halved()  # A size that is too small must not show only after training.
     recipe, settings = resolve_settings(method, backbone, request.recipe, request.changes)
     photos = prepare_photos(request.data, recipe.val_fraction, request.seed)
     config = RunConfig(
