@@ -22,8 +22,8 @@ def draw_birds(root: Path, train: int, test: int, classes: int = len(SPECIES)) -
         (("train", train), ("test", test)), list(SPECIES)[:classes]
     ):
         folder = root / split / species
-        folder.mkdir(parents=True, exist_ok=True)
         for number in range(count):
+            folder.mkdir(parents=True, exist_ok=True)
             _photo(species, random).save(folder / f"{number:03d}.jpg", quality=90)
 
 

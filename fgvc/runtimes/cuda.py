@@ -32,6 +32,9 @@ class CudaRuntime(GpuRuntime):
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "fgvc-cuda"))
         with redirect_stdout(StringIO()) as loader_output:
             onnxruntime.preload_dlls()
+        # It logs an error for each fused convolution that cuDNN lacks, and then runs another plan.
+        # What really fails is raised as well.
+        onnxruntime.set_default_logger_severity(4)
         half = self.file.precision == "fp16"
         provider = {
             "device_id": self.gpu.number,
