@@ -153,8 +153,7 @@ def load(
         variant: `fp32`, `fp16` or `int8`. `auto` takes the bundle's fastest for the runtime.
         cascade: Whether the bundle's first stage, if it has one, answers the easy photos.
         device: `cuda:N`, several as `cuda:0,1`, or `cpu`. `auto` is a GPU runtime's first GPU.
-        max_batch: The most images that run at once: by default 32 on a GPU, and on the CPU
-            the first multiple of the cores from 4 on.
+        max_batch: The most images that run at once: by default 32 on a GPU, and 4 or 1 on the CPU.
         threads: The cores that the `cpu` runtime uses: by default, all.
     """
     options = RuntimeOptions(device=device, max_batch=max_batch, threads=threads)

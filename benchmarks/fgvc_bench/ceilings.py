@@ -24,7 +24,7 @@ def bare_model(bundle: Bundle, runtime: str, variant: str) -> Iterator[Callable[
     size = bundle.manifest.preprocessing.size
     with fgvc.load(bundle.folder, runtime=runtime, variant=variant) as classifier:
         loaded = classifier.runtime
-        images = probe_images(loaded.max_batch, size, size)
+        images = probe_images(max(loaded.max_batch, 4), size, size)
         if runtime != "cpu":
             with ThreadPoolExecutor(loaded.concurrency) as threads:
                 rate = partial(_calls_per_second, partial(loaded.run, images))

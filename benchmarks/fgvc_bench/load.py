@@ -43,7 +43,7 @@ def measure_load(
             with running_server(bundle.folder, *flags) as server:
                 card = _default_model(server.url)
                 logger.info("Loading %d worker(s) on %s", server.workers, card["runtime"])
-                connections = 4 * card["max_batch"]
+                connections = 4 * max(card["max_batch"], 2)
                 with bare_model(bundle, card["runtime"], card["variant"]) as bare_rate:
                     results = [
                         (

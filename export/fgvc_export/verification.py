@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from fgvc.agreement import Outputs, agreeing_share, decided_rows, require_agreement
 from fgvc.bundle import Bundle
 from fgvc.colour import Pixels
-from fgvc.machine import usable_cores
 from fgvc.manifest import Variant, Verification
 from fgvc.runtimes import Runtime, fastest_variant, open_runtime, unavailable
-from fgvc.runtimes.base import LARGEST_BATCH, RuntimeOptions, concatenate
+from fgvc.runtimes.base import RuntimeOptions, concatenate
 from fgvc_export.statistics import paired_difference
 
 logger = logging.getLogger(__name__)
@@ -46,8 +45,7 @@ def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
     options = RuntimeOptions(max_batch=8)
     if unavailable(on_gpu, options) is None:
         return on_gpu, options
-    # Two images for each core, so that the graph is given real batches.
-    return on_cpu, RuntimeOptions(device="cpu", max_batch=min(2 * usable_cores(), LARGEST_BATCH))
+    return on_cpu, RuntimeOptions(device="cpu", max_batch=4)
 
 
 def verify_runtime(

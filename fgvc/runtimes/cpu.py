@@ -1,9 +1,6 @@
 """ONNX Runtime on the CPU."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from math import ceil
 
 import numpy as np
 import onnxruntime
@@ -12,7 +9,9 @@ from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
 from fgvc.errors import RuntimeUnavailableError
 from fgvc.machine import usable_cores
-from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate
+from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
+
+_LARGEST_BATCHED = 256
 
 
 def session_options() -> onnxruntime.SessionOptions:
@@ -24,47 +23,26 @@ def session_options() -> onnxruntime.SessionOptions:
 
 
 class CpuRuntime(Runtime):
-    """A lone image is spread over all cores. In a batch, each core takes whole images instead.
-
-    That spares the cores their waiting for each other after every operator, which under load,
-    when decoding interrupts one of them, wastes much of the other's time.
-    """
-
     name = "cpu"
 
     def __init__(self, file: GraphFile, options: RuntimeOptions) -> None:
-        self._cores = options.threads or usable_cores()
-        self.max_batch = self._cores * ceil(self.max_batch / self._cores)
+        # A batch of large float maps falls out of the cache, and is slower than its images alone.
+        if file.precision != "int8" and file.graph.size > _LARGEST_BATCHED:
+            self.max_batch = 1
         super().__init__(file, options)
-        self._all_cores = self._one_core = self._open(self._cores)
-        if 1 < self._cores <= self.max_batch:
-            self._one_core = self._open(1)
-        self._lanes = ThreadPoolExecutor(self._cores, "fgvc-cpu")
-
-    def _open(self, threads: int) -> onnxruntime.InferenceSession:
         settings = session_options()
-        settings.intra_op_num_threads = threads
+        settings.intra_op_num_threads = options.threads or usable_cores()
         # Threads that spin while they wait take the cores from decoding and from other graphs.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.intra_op.spin_duration_us", "50")
-        return onnxruntime.InferenceSession(self.file.path, settings, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(
+            file.path, settings, providers=["CPUExecutionProvider"]
+        )
 
     def _run(self, inputs: Sequence[Images]) -> Outputs:
-        graph, count = self.file.graph, len(inputs[0])
-
-        def compute(session: onnxruntime.InferenceSession, rows: slice) -> Outputs:
-            batches = (np.asarray(images[rows]) for images in inputs)
-            feed = dict(zip(graph.inputs, batches, strict=True))
-            return dict(zip(graph.outputs, session.run(list(graph.outputs), feed), strict=True))
-
-        each, left = divmod(count, self._cores)
-        if not each or self._cores == 1:
-            return compute(self._all_cores, slice(None))
-        shares = [slice(start, start + each) for start in range(0, count - left, each)]
-        parts = list(self._lanes.map(partial(compute, self._one_core), shares))
-        if left:
-            parts.append(compute(self._all_cores, slice(-left, None)))
-        return concatenate(parts)
+        graph = self.file.graph
+        feed = {name: np.asarray(images) for name, images in zip(graph.inputs, inputs, strict=True)}
+        return dict(zip(graph.outputs, self._session.run(list(graph.outputs), feed), strict=True))
 
 
 def runtime_for(options: RuntimeOptions) -> type[Runtime]:

@@ -21,7 +21,7 @@ def weights_in(path):
 def test_onnx_equals_pytorch_whatever_the_batch(method, run_of, bundle_of):
     model, pixels = run_of(method).load_model(), probe_images(3, SIZE, SIZE)
     expected = model(model.normalise(torch.from_numpy(pixels)))["logits"].numpy()
-    runtime = fgvc.load(bundle_of(method).folder, runtime="cpu", threads=1).runtime
+    runtime = fgvc.load(bundle_of(method).folder, runtime="cpu").runtime
     np.testing.assert_allclose(runtime.run(pixels)["logits"], expected, atol=1e-4)
     np.testing.assert_allclose(runtime.run(pixels[2:])["logits"], expected[2:], atol=1e-4)
 
