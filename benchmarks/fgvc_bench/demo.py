@@ -70,7 +70,7 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
         rivals = overhead.make_rivals(Path(scratch), BACKBONE, request.size, needed)
         sections = [
             overhead.compare_structure(rivals),
-            overhead.compare_time(rivals, [target], [1], 20, 16),
+            overhead.compare_time(rivals, [target], [1], 40, 32),
         ]
     publish("overhead", sections, folder)
     logger.info("\nZero overhead: %s.", overhead.overall(section.verdict for section in sections))

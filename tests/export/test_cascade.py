@@ -83,7 +83,7 @@ def cascade(run_of, birds, tmp_path_factory):
     assert run.weights_file.read_bytes() == run_of("racnn").weights_file.read_bytes()
     bundle = export(run, folder / "racnn", Formats(int8=True, cascade=True, max_drop=100))
     photos, frame = photos_in(birds / "test"), bundle.manifest.preprocessing.frame
-    small = fgvc.load(bundle.folder, runtime="cpu").runtimes["small"]
+    small = fgvc.load(bundle.folder, runtime="cpu", variant="fp32").runtimes["small"]
     logits = small.run([shrink(decode(p, frame).pixels, SIZE // 2) for p in photos])["logits"]
     threshold = float(np.sort(margins(logits))[3:5].mean())
     manifest = json.loads((bundle.folder / "manifest.json").read_text())
@@ -94,8 +94,8 @@ def cascade(run_of, birds, tmp_path_factory):
 
 def test_sure_photos_get_the_first_stages_answer_and_the_rest_the_full_models(cascade):
     _, bundle, photos, logits, threshold = cascade
-    routed = fgvc.load(bundle.folder, runtime="cpu").classify(photos)
-    full = fgvc.load(bundle.folder, runtime="cpu", cascade=False).classify(photos)
+    routed = fgvc.load(bundle.folder, runtime="cpu", variant="fp32").classify(photos)
+    full = fgvc.load(bundle.folder, runtime="cpu", variant="fp32", cascade=False).classify(photos)
     assert {answer.stage for answer in routed} == {"small", "full"}
     assert {answer.stage for answer in full} == {"full"}
     for answer, exact, row in zip(routed, full, logits, strict=True):
@@ -111,15 +111,15 @@ def test_sure_photos_get_the_first_stages_answer_and_the_rest_the_full_models(ca
 def test_the_server_routes_as_python_does(cascade, flags):
     _, bundle, photos, _, _ = cascade
     on = "--no-cascade" not in flags
-    expected = fgvc.load(bundle.folder, runtime="cpu", cascade=on).classify(photos)
+    expected = fgvc.load(bundle.folder, runtime="cpu", variant="fp32", cascade=on).classify(photos)
     with (
-        running_server(bundle.folder, "--runtime", "cpu", *flags) as server,
+        running_server(bundle.folder, "--runtime", "cpu", "--variant", "fp32", *flags) as server,
         httpx.Client(base_url=server.url, trust_env=False) as client,
     ):
         files = [("file", photo.read_bytes()) for photo in photos]
         results = client.post("/classify/batch", files=files).json()["results"]
         (card,) = client.get("/models").json()["models"]
-    assert (card["variant"], card["cascade_threshold"] is not None) == ("int8", on)
+    assert (card["cascade_threshold"] is not None) == on
     for result, answer in zip(results, expected, strict=True):
         assert result["stage"] == answer.stage
         assert result["predictions"][0]["probability"] == pytest.approx(answer.probability, 1e-4)
@@ -130,6 +130,8 @@ def test_the_manifest_records_the_cascade_in_each_variant(cascade):
     records = [record for record in bundle.manifest.verifications if record.graph == "cascade"]
     assert [(r.variant, r.photos, r.views) for r in records] == [("fp32", 9, 6), ("int8", 9, 6)]
     assert all(0 < record.sent_on < 0.1 for record in records)  # The budget allows any answer.
+    runtimes = fgvc.load(bundle.folder, runtime="cpu").runtimes
+    assert [runtime.file.precision for runtime in runtimes.values()] == ["int8", "int8"]
     assert {"small.onnx", "small.int8.onnx"} < set(bundle.manifest.files)
     assert load_first_stage(run, run.load_model()).backbone.size == SIZE // 2
 
