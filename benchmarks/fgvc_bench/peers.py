@@ -30,6 +30,7 @@ from fgvc_bench.contenders import (
 )
 from fgvc_bench.free import free_bundle
 from fgvc_bench.report import Chart, Section
+from fgvc_bench.scoring import are_correct
 from fgvc_bench.timing import percentiles
 from fgvc_bench.uploads import generated_uploads
 from fgvc_export.statistics import paired_difference
@@ -87,7 +88,7 @@ class Race:
         bodies = [(photos.root / photo.path).read_bytes() for photo in unseen]
         labels = [photo.label for photo in unseen]
         with fgvc.load(bundle.folder, runtime="cpu", variant="fp32", cascade=False) as classifier:
-            exact = _correct(classifier.classify(bodies), labels)
+            exact = are_correct(classifier.classify(bodies), labels)
         return self.compare(
             f"Within the accuracy budget: {config.method}, {config.backbone} at {config.size} px",
             "fgvc serves the bundle's fastest variant. Accuracy is through each server, on the "
@@ -154,7 +155,7 @@ class Race:
                 row["fgvc / this"] = median(ratios)
                 row["Range"] = f"{min(ratios):.2f} to {max(ratios):.2f}"
             if truth:
-                correct = _correct(given, truth.labels)
+                correct = are_correct(given, truth.labels)
                 row["Top-1 %"] = 100 * float(correct.mean())
                 row["Against FP32 (95 %)"] = paired_difference(correct, truth.exact)
                 row["Full model %"] = 100 * float(np.mean([a.stage == "full" for a in given]))
@@ -186,10 +187,6 @@ class Race:
         if traffic.failures:
             raise FgvcError(f"{traffic.failures} requests failed, so no rate can be given.")
         return traffic
-
-
-def _correct(answers: Sequence[Answer], labels: Sequence[str]) -> NDArray[np.bool_]:
-    return np.array([answer.label == label for answer, label in zip(answers, labels, strict=True)])
 
 
 def _require_agreement(

@@ -40,6 +40,10 @@ def float_variant() -> str:
     return "fp32" if unavailable("cuda", RuntimeOptions()) else "fp16"
 
 
+def are_correct(answers: Sequence[Answer], labels: Sequence[str]) -> NDArray[np.bool_]:
+    return np.array([answer.label == label for answer, label in zip(answers, labels, strict=True)])
+
+
 def score(run: Run, bundle: Bundle) -> Scores:
     photos = run.photos()
     test = photos.split("test")
@@ -48,16 +52,13 @@ def score(run: Run, bundle: Bundle) -> Scores:
         answers = classify_all(server.url, paths)
     with fgvc.load(bundle.folder, runtime="cpu", variant="int8") as classifier:
         int8_answers = classifier.classify(paths)
-
-    def correct(given: Sequence[Answer]) -> tuple[bool, ...]:
-        return tuple(a.label == photo.label for a, photo in zip(given, test, strict=True))
-
+    labels = [photo.label for photo in test]
     device = choose_device()
     model = run.load_model().to(device.place)
     return Scores(
         weights_sha256=bundle.manifest.weights_sha256,
-        correct=correct(answers),
-        int8_correct=correct(int8_answers),
+        correct=tuple(are_correct(answers, labels).tolist()),
+        int8_correct=tuple(are_correct(int8_answers, labels).tolist()),
         own=accuracies(model, Feed(photos, run.config, model.normalise, device).plain("test")),
         regions=_score_regions(photos, answers, bundle),
         pairs=_score_pairs(photos, bundle) if PAIR_GRAPH in bundle.manifest.graphs else {},

@@ -20,7 +20,7 @@ from fgvc.colour import Pixels
 from fgvc_export.modules import FromPixels, reducible_backbones
 from fgvc_export.rounding import round_filters
 from fgvc_export.stems import NormaliseRows, widen_stems
-from fgvc_export.writers import example_inputs, save_onnx, to_onnx, trace
+from fgvc_export.writers import example_inputs, to_onnx, to_proto, trace
 
 CALIBRATION_PHOTOS = 64
 # A range is the mean over batches of this size of their extremes, so one odd photo cannot widen it.
@@ -55,10 +55,10 @@ def write_int8(
     """`paths` gives a file for each runtime's form: `cpu`, `tensorrt` or both."""
     module, size = deepcopy(fp32), photos.shape[1]
     module.normalise = NormaliseRows(module.normalise, size)
-    for backbone in reducible_backbones(module):
+    reducible = reducible_backbones(module)
+    for backbone in reducible:
         widen_stems(backbone)
     model = to_onnx(trace(module, example_inputs(1, size)), ["image"], outputs)
-    reducible = set(reducible_backbones(module))
     scopes = tuple(
         f"{name}."
         for name, part in module.named_modules(remove_duplicate=False)
@@ -71,12 +71,11 @@ def write_int8(
         if scope.startswith(scopes)
     }
     for form, path in paths.items():
-        save_onnx(model, path)
-        saved = onnx.load(path)
-        layers = _layers(saved.graph, in_backbones)
-        _round_weights(saved.graph, layers, 64 if _FORMS[form].get("reduce_range") else 127)
-        onnx.save(saved, path)
-        joints = _joints(saved.graph, layers) if form == "cpu" else []
+        proto = to_proto(model)
+        layers = _layers(proto.graph, in_backbones)
+        _round_weights(proto.graph, layers, 64 if _FORMS[form].get("reduce_range") else 127)
+        onnx.save(proto, path)
+        joints = _joints(proto.graph, layers) if form == "cpu" else []
         _quantise(path, layers + joints, photos, form)
 
 

@@ -36,7 +36,7 @@ def trace(module: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
 def write_onnx(
     program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str], path: Path
 ) -> None:
-    save_onnx(to_onnx(program, inputs, outputs), path)
+    onnx.save(to_proto(to_onnx(program, inputs, outputs)), path)
 
 
 def to_onnx(
@@ -56,7 +56,8 @@ def to_onnx(
     return exported.model
 
 
-def save_onnx(model: onnx_ir.Model, path: Path) -> None:
+def to_proto(model: onnx_ir.Model) -> onnx.ModelProto:
+    """As it is shipped, without the exporter's notes."""
     ClearMetadataAndDocStringPass()(model)
     proto = onnx_ir.to_proto(model)
     _tidy(proto.graph)
@@ -67,7 +68,7 @@ def save_onnx(model: onnx_ir.Model, path: Path) -> None:
             f"torch {torch.__version__} exported the operator sets {opsets} instead of standard "
             f"opset {OPSET}. Use another backbone, or upgrade torch and onnxscript."
         )
-    onnx.save(proto, path)
+    return proto
 
 
 def write_program(program: ExportedProgram, path: Path) -> None:
