@@ -12,7 +12,7 @@ from fgvc.images import Picture
 from fgvc.manifest import Manifest
 
 Row = Mapping[str, NDArray[np.float32]]
-Stage = Literal["small", "full"]
+StageName = Literal["small", "full"]
 DEFAULT_TOP_K = 5
 
 
@@ -30,7 +30,7 @@ class Region(BaseModel):
 class Answer(BaseModel):
     model: str
     version: str
-    stage: Stage = Field(description="`small` where a cascade's first stage gave the answer")
+    stage: StageName = Field(description="`small` where a cascade's first stage gave the answer")
     predictions: list[Prediction] = Field(description="The likeliest class first")
     regions: list[Region] = Field(description="Where the method looked closer, if it does")
 
@@ -44,7 +44,7 @@ class Answer(BaseModel):
 
 
 def answer(
-    name: str, manifest: Manifest, row: Row, picture: Picture, top_k: int, stage: Stage = "full"
+    name: str, manifest: Manifest, row: Row, picture: Picture, top_k: int, stage: StageName = "full"
 ) -> Answer:
     if top_k < 1:
         raise FgvcError(f"top_k must be at least 1, not {top_k}.")

@@ -1,16 +1,49 @@
 """The cascade: a cheap first stage answers the photos that it is sure of, and sends on the rest."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from fgvc.answers import Row, StageName
 from fgvc.colour import Pixels
+from fgvc.images import ImageSource, Picture, decode
+from fgvc.manifest import MAIN_GRAPH, SMALL_GRAPH, Manifest
+
+
+class Stage(NamedTuple):
+    name: StageName
+    graph: str
+    threshold: float | None = None
+
+    def accepts(self, row: Row) -> bool:
+        return self.threshold is None or bool(is_sure(row["logits"], self.threshold))
+
+
+class Prepared(NamedTuple):
+    picture: Picture
+    inputs: dict[str, Pixels]  # by graph
+
+
+class Route:
+    """The graphs that a photo meets in turn, until one accepts it. The last accepts all."""
+
+    def __init__(self, manifest: Manifest, threshold: float | None) -> None:
+        self._manifest = manifest
+        first = [] if threshold is None else [Stage("small", SMALL_GRAPH, threshold)]
+        self.stages = [*first, Stage("full", MAIN_GRAPH)]
+
+    def prepare(self, source: ImageSource) -> Prepared:
+        picture, graphs = decode(source, self._manifest.preprocessing.frame), self._manifest.graphs
+        inputs = {graph: shrink(picture.pixels, graphs[graph].size) for _, graph, _ in self.stages}
+        return Prepared(picture, inputs)
 
 
 def shrink(pixels: Pixels, size: int) -> Pixels:
     """The first stage's input, made from the full model's as it was in training."""
+    if len(pixels) == size:
+        return pixels
     return cast(Pixels, cv2.resize(pixels, (size, size), interpolation=cv2.INTER_AREA))
 
 

@@ -1,22 +1,22 @@
 """A loaded bundle: images in, answers out."""
 
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import ExitStack
-from itertools import islice
+from functools import partial
+from itertools import chain
 from typing import Self, overload
 
 import numpy as np
 
-from fgvc.answers import DEFAULT_TOP_K, Answer, Row, Stage, answer, pair_answers
+from fgvc.answers import DEFAULT_TOP_K, Answer, answer, pair_answers
 from fgvc.bundle import Bundle
-from fgvc.cascade import is_sure, shrink
+from fgvc.cascade import Prepared, Route
 from fgvc.errors import BundleError
-from fgvc.images import ImageSource, Picture, decode
+from fgvc.images import ImageSource
 from fgvc.machine import usable_cores
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, is_quantised
+from fgvc.parallel import chunks, map_ahead
 from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, rows
 
@@ -30,13 +30,13 @@ class Classifier:
         self.name = bundle.name
         self.manifest = bundle.manifest
         self.cascade_threshold = self.manifest.cascade_threshold if cascade else None
+        self._route = Route(self.manifest, self.cascade_threshold)
         self.runtimes: dict[str, Runtime] = {}
         with ExitStack() as opened:
             for graph in self.manifest.graphs:
                 if graph == SMALL_GRAPH and self.cascade_threshold is None:
                     continue
-                # A paired graph is never quantised.
-                wanted = "auto" if (graph, variant) == (PAIR_GRAPH, "int8") else variant
+                wanted = "auto" if variant == "int8" and not is_quantised(graph) else variant
                 self.runtimes[graph] = open_runtime(bundle, graph, runtime, wanted, options)
                 opened.callback(self.runtimes[graph].close)
             self._opened = opened.pop_all()
@@ -60,12 +60,15 @@ class Classifier:
         """Classify a path, encoded bytes, a PIL image or a uint8 RGB array, or a list of them."""
         single = isinstance(images, str | bytes | bytearray | memoryview | np.ndarray)
         if single or not isinstance(images, Iterable):
-            return self._answers([self._decode(images)], top_k)[0]  # type: ignore[arg-type]
-        pictures = self._decode_ahead(images)  # type: ignore[arg-type]
-        answers = []
-        while batch := list(islice(pictures, self.runtime.max_batch)):
-            answers += self._answers(batch, top_k)
-        return answers
+            return self._answers([self._route.prepare(images)], top_k)[0]  # type: ignore[arg-type]
+        # Several batches at a time, so that those which a first stage sends on still fill one.
+        size, calls = (
+            len(self._route.stages) ** 2 * self.runtime.max_batch,
+            self.runtime.concurrency,
+        )
+        photos = map_ahead(self._route.prepare, images, usable_cores(), 2 * size)  # type: ignore[arg-type]
+        batches = map_ahead(partial(self._answers, top_k=top_k), chunks(photos, size), calls, calls)
+        return list(chain.from_iterable(batches))
 
     def classify_pair(
         self, image: ImageSource, partner: ImageSource, top_k: int = DEFAULT_TOP_K
@@ -73,7 +76,7 @@ class Classifier:
         """Classify two images, each in the light of the other. Needs a paired graph."""
         if PAIR_GRAPH not in self.runtimes:
             raise BundleError(no_pair_graph(self.name, self.manifest.method))
-        pictures = [self._decode(image), self._decode(partner)]
+        pictures = [self._route.prepare(source).picture for source in (image, partner)]
         (row,) = rows(self.runtimes[PAIR_GRAPH].run(*([p.pixels] for p in pictures)))
         return pair_answers(self.name, self.manifest, row, pictures, top_k)
 
@@ -94,37 +97,19 @@ class Classifier:
         cascade = "" if self.cascade_threshold is None else ", as a cascade"
         return f"{len(self.labels)} classes, {self.runtime}{cascade}"
 
-    def _decode(self, image: ImageSource) -> Picture:
-        return decode(image, self.manifest.preprocessing.frame)
-
-    def _decode_ahead(self, images: Iterable[ImageSource]) -> Iterator[Picture]:
-        """Decodes two batches ahead of the model and no more, so memory stays flat."""
-        pending: deque[Future[Picture]] = deque()
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            for image in images:
-                pending.append(pool.submit(self._decode, image))
-                if len(pending) > 2 * self.runtime.max_batch:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-
-    def _answers(self, pictures: list[Picture], top_k: int) -> list[Answer]:
+    def _answers(self, photos: list[Prepared], top_k: int) -> list[Answer]:
         answers: dict[int, Answer] = {}
-
-        def give(index: int, row: Row, stage: Stage) -> None:
-            answers[index] = answer(self.name, self.manifest, row, pictures[index], top_k, stage)
-
-        if self.cascade_threshold is not None:
-            first = self.runtimes[SMALL_GRAPH]
-            small = [shrink(picture.pixels, first.file.graph.size) for picture in pictures]
-            for index, row in enumerate(rows(first.run(small))):
-                if is_sure(row["logits"], self.cascade_threshold):
-                    give(index, row, "small")
-        if rest := [index for index in range(len(pictures)) if index not in answers]:
-            outputs = self.runtime.run([pictures[index].pixels for index in rest])
-            for index, row in zip(rest, rows(outputs), strict=True):
-                give(index, row, "full")
-        return [answers[index] for index in range(len(pictures))]
+        for stage in self._route.stages:
+            if rest := [index for index in range(len(photos)) if index not in answers]:
+                images = [photos[index].inputs[stage.graph] for index in rest]
+                outputs = self.runtimes[stage.graph].run(images)
+                for index, row in zip(rest, rows(outputs), strict=True):
+                    if stage.accepts(row):
+                        picture = photos[index].picture
+                        answers[index] = answer(
+                            self.name, self.manifest, row, picture, top_k, stage.name
+                        )
+        return [answers[index] for index in range(len(photos))]
 
 
 def no_pair_graph(name: str, method: str) -> str:
@@ -153,7 +138,7 @@ def load(
         variant: `fp32`, `fp16` or `int8`. `auto` takes the bundle's fastest for the runtime.
         cascade: Whether the bundle's first stage, if it has one, answers the easy photos.
         device: `cuda:N`, several as `cuda:0,1`, or `cpu`. `auto` is a GPU runtime's first GPU.
-        max_batch: The most images that run at once: by default 32 on a GPU, and 4 or 1 on the CPU.
+        max_batch: The most images that run at once: by default 32 on a GPU, and a few on the CPU.
         threads: The cores that the `cpu` runtime uses: by default, all.
     """
     options = RuntimeOptions(device=device, max_batch=max_batch, threads=threads)

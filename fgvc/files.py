@@ -20,6 +20,9 @@ class Record(BaseModel):
 
 R = TypeVar("R", bound=Record)
 
+# What a write leaves behind when its process is killed.
+PARTIAL_FILES = ".*.partial"
+
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:

@@ -3,7 +3,8 @@
 import io
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from math import ceil
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
@@ -51,34 +52,53 @@ class Picture(NamedTuple):
 
 def decode(source: ImageSource, framing: Framing) -> Picture:
     """Cut from an image the frame that `framing` chooses, given its upright width and height."""
-    if not isinstance(source, str | os.PathLike):
-        encoded = isinstance(source, bytes | bytearray | memoryview)
-        return _decode(io.BytesIO(source) if encoded else _wrap(source), framing)  # type: ignore[arg-type]
+    with _opened(source) as (image, file):
+        if file is None or image.format not in ("JPEG", "MPO"):
+            return _cut(image, framing, None)
+        file.seek(0)
+        return _cut(image, framing, file.read())
+
+
+def require_image(source: ImageSource) -> None:
+    """Raise what `decode` would for the header alone."""
+    with _opened(source):
+        pass
+
+
+@contextmanager
+def _opened(source: ImageSource) -> Iterator[tuple[Image.Image, BinaryIO | None]]:
+    """An image whose header has been read. Whatever fails in the block becomes an `ImageError`."""
+    is_path = isinstance(source, str | os.PathLike)
     try:
-        with Path(source).open("rb") as file:
-            return _decode(file, framing)
+        with ExitStack() as stack:
+            file: BinaryIO | None = None
+            if isinstance(source, str | os.PathLike):
+                file = stack.enter_context(_open_file(Path(source)))
+            elif isinstance(source, bytes | bytearray | memoryview):
+                file = io.BytesIO(source)
+            yield stack.enter_context(_open(file)) if file else _wrap(source), file
+    except (ImageError, Image.DecompressionBombError, *_DECODER_FAULTS) as cause:
+        error = _as_image_error(cause)
+        raise ImageError(f"{source!s}: {error}" if is_path else str(error), error.code) from cause
+
+
+def _open_file(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
     except OSError as error:
         raise ImageError(
-            f"{source} cannot be read: {error.strerror}.", "unreadable_file"
+            f"The file cannot be read: {error.strerror}.", "unreadable_file"
         ) from error
-    except ImageError as error:
-        raise ImageError(f"{source}: {error}", error.code) from error
 
 
-def _decode(source: BinaryIO | Image.Image, framing: Framing) -> Picture:
-    try:
-        if isinstance(source, Image.Image):
-            return _cut(source, framing, None)
-        # The header comes first, so a video among the photos is never read whole.
-        with _open(source) as image:
-            source.seek(0)
-            return _cut(image, framing, source.read() if image.format in ("JPEG", "MPO") else None)
-    except Image.DecompressionBombError as error:
-        raise _too_large() from error
-    except _DECODER_FAULTS as error:
-        raise ImageError(
-            f"The image cannot be decoded: {error}. Save or copy it again.", "broken_image"
-        ) from error
+def _as_image_error(error: BaseException) -> ImageError:
+    if isinstance(error, ImageError):
+        return error
+    if isinstance(error, Image.DecompressionBombError):
+        return _too_large()
+    return ImageError(
+        f"The image cannot be decoded: {error}. Save or copy it again.", "broken_image"
+    )
 
 
 def _open(file: BinaryIO) -> Image.Image:

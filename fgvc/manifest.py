@@ -20,6 +20,11 @@ Precision = Literal["fp32", "fp16", "int8"]
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
 
+def is_quantised(graph: str) -> bool:
+    """Whether `--int8` covers a graph. The accuracy budget is measured on single photos only."""
+    return graph != PAIR_GRAPH
+
+
 class Variant(Record):
     """One file that computes a graph, and the runtimes that it suits."""
 
@@ -58,10 +63,12 @@ class Verification(Record):
     emulated: bool
     photos: int
     views: int = 1  # of each photo
+    # There were no photos, so the images were generated, and have no accuracy.
+    generated: bool = False
     max_logit_error: float
     top1_disagreements: int
-    accuracy: float
-    accuracy_change: Difference
+    accuracy: float | None
+    accuracy_change: Difference | None
     # For a graph that searches for poses: the share, 0 to 1, that are the training model's.
     agreeing_poses: float | None = None
     # For the cascade: the share, 0 to 1, that goes on to the main graph.
@@ -74,10 +81,12 @@ class DroppedPart(Record):
 
 
 class Manifest(Record):
-    format_version: int = 1
+    format_version: int = 2
     method: str
     backbone: str
     weights_sha256: str
+    # The code that trained it, if that was not fgvc.
+    imported_from: str | None = None
     labels: tuple[str, ...] = Field(min_length=2)
     regions: tuple[str, ...] = ()
     preprocessing: Preprocessing

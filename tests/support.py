@@ -2,19 +2,23 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 
 from fgvc.probes import probe_images
+from fgvc_train.auto import auto_settings
 from fgvc_train.backbone import RANDOM, create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
 from fgvc_train.methods import method_class
-from fgvc_train.training import TrainingRequest, resolve_settings
+from fgvc_train.request import TrainingRequest, resolve_settings
+from fgvc_train.run import load_tensors
 
 # timm's miniatures of each family, which need no download.
 BACKBONE = "test_resnet"
@@ -26,12 +30,15 @@ def build(method, backbone=BACKBONE, size=SIZE, classes=4, recipe="auto", **chan
     """A method with random weights, as it is before training."""
     torch.manual_seed(0)
     network = create_backbone(backbone, size)
-    recipe, settings = resolve_settings(method, network, recipe, changes)
+    kind = method_class(method)
+    auto = auto_settings(kind, network, pretrained=False, processes=1)
+    defaults = auto if recipe == "auto" else kind.paper_recipe.model_dump()
+    recipe, settings = resolve_settings(method, defaults, changes)
     labels = tuple(f"class {index}" for index in range(classes))
     config = RunConfig(
         method=method, backbone=backbone, size=size, labels=labels, recipe=recipe, settings=settings
     )
-    return method_class(method)(config, network)
+    return kind(config, network)
 
 
 @torch.no_grad()
@@ -86,3 +93,27 @@ def photos_in(folder):
 
 def validation_top1(run):
     return json.loads(run.history_file.read_text())[-1]["val_top1"]
+
+
+def write_photos(root, *paths, size=(24, 16)):
+    for path, pixels in zip(paths, probe_images(len(paths), *size), strict=True):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(encoded(pixels))
+    return root
+
+
+def weights_of(folder):
+    return load_tensors(folder / "model.safetensors")[0]
+
+
+def on_loopback_alone(*words):
+    """The words that run a command in a network namespace of its own, where that is allowed."""
+    raise_loopback = (
+        "import fcntl, os, socket, struct, sys;"
+        "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41));"  # SIOCSIFFLAGS
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    isolate = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
+    if not shutil.which("unshare") or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("This machine allows no network namespace")
+    return [*isolate, *map(str, words)]

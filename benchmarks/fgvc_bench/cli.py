@@ -12,7 +12,6 @@ from typer import Option
 from fgvc import command
 from fgvc.errors import FgvcError
 from fgvc.machine import usable_cores
-from fgvc_train.cli import DEFAULT_BACKBONE, DEFAULT_SIZE
 
 Backbone = Annotated[str, Option(help="A timm model's name.")]
 Size = Annotated[int, Option(min=16, help="The input's side in pixels.")]
@@ -25,6 +24,8 @@ Seconds = Annotated[float, Option(min=0.1, max=3600, help="For each row or round
 Rounds = Annotated[int, Option(min=1, max=100, help="Of each rival.")]
 Reports = Annotated[Path, Option(help="The folder for the report.")]
 
+# The papers' own, on which speed is measured.
+DEFAULT_BACKBONE, DEFAULT_SIZE = "resnet50.tv_in1k", 448
 REPORTS = Path("reports")
 _BATCHES = [1, 4]
 
@@ -173,6 +174,25 @@ def methods(
     publish("methods", compare_methods(method, budget, out / "methods"), out)
 
 
+def training(
+    backbone: Backbone = DEFAULT_BACKBONE,
+    size: Size = DEFAULT_SIZE,
+    photos: Annotated[int, Option(min=32, help="In an epoch.")] = 128,
+    files: Annotated[int, Option(min=0, help="The most to scan; 0 leaves that out.")] = 200_000,
+    rounds: Rounds = 3,
+    out: Reports = REPORTS,
+) -> None:
+    """Race training against a plain timm loop, and time the scanning of large folders."""
+    from fgvc_bench.report import publish
+    from fgvc_bench.scanning import measure_scanning
+    from fgvc_bench.training import race_training
+
+    with TemporaryDirectory() as scratch:
+        sections = [race_training(Path(scratch), backbone, size, photos, rounds)]
+        sections += [measure_scanning(Path(scratch), files)] if files else []
+    publish("training", sections, out)
+
+
 def gpu(
     backbone: Backbone = DEFAULT_BACKBONE,
     size: Size = DEFAULT_SIZE,
@@ -213,7 +233,8 @@ def demo(
 
 def main() -> None:
     summary = "Measure fgvc. Each command writes a report as Markdown and JSON."
-    app = command.application(overhead, latency, load, peers, methods, gpu, report, summary=summary)
+    commands = overhead, latency, load, peers, methods, training, gpu, report
+    app = command.application(*commands, summary=summary)
     command.run(app, extras="bench,cpu")
 
 

@@ -3,14 +3,17 @@
 import asyncio
 import multiprocessing
 import random
+import re
 import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from itertools import cycle
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -22,6 +25,10 @@ from fgvc_serve.listening import run_loop
 _WARM_UP_SECONDS = 1.0
 _CORES_PER_CLIENT = 6
 _MOST_CONNECTIONS = 512
+_REQUEST = (
+    b"POST /classify HTTP/1.1\r\nHost: %s\r\nContent-Type: application/octet-stream\r\n"
+    b"Content-Length: %d\r\n\r\n%s"
+)
 warnings.filterwarnings("ignore", "Sending a large body directly")
 
 
@@ -150,27 +157,35 @@ def _drive(
     never counted, and there are several for each connection.
     """
     answers: list[tuple[float, float]] = []
-    failures, cold, uploads = 0, connections, cycle(bodies)
+    failures, cold, address = 0, connections, urlsplit(url)
+    # Written out once. A full client would take a fifth of the cores that it shares with a server.
+    requests = cycle([_REQUEST % (address.netloc.encode(), len(body), body) for body in bodies])
 
     def is_open() -> bool:
         return time.time() < end or len(answers) + failures < max(3 * connections, 8)
 
-    async def connection(session: aiohttp.ClientSession) -> None:
+    async def connection() -> None:
         nonlocal failures, cold
         first = True
-        while is_open():
-            sent = time.time()
-            async with session.post(f"{url}/classify", data=next(uploads)) as response:
-                await response.read()
-            if not response.ok:
-                failures += 1
-            elif not cold and begin <= (now := time.time()) and is_open():
-                answers.append((now, now - sent))
-            cold, first = cold - first, False
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        with closing(writer):
+            while is_open():
+                sent = time.time()
+                writer.write(next(requests))
+                if not await _is_answered(reader):
+                    failures += 1
+                elif not cold and begin <= (now := time.time()) and is_open():
+                    answers.append((now, now - sent))
+                cold, first = cold - first, False
 
     async def drive() -> None:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            await asyncio.gather(*(connection(session) for _ in range(connections)))
+        await asyncio.gather(*(connection() for _ in range(connections)))
 
     run_loop(drive())
     return answers, failures
+
+
+async def _is_answered(reader: asyncio.StreamReader) -> bool:
+    head = await reader.readuntil(b"\r\n\r\n")
+    await reader.readexactly(int(re.findall(rb"(?i)content-length: *(\d+)", head)[0]))
+    return head.startswith(b"HTTP/1.1 200")

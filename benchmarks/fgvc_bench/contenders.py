@@ -29,6 +29,7 @@ from fgvc_export.int8 import CALIBRATION_PHOTOS, without_advice
 from fgvc_export.modules import FromPixels
 from fgvc_export.writers import trace, write_onnx
 from fgvc_serve.listening import bind
+from fgvc_train.backbone import create_backbone
 from fgvc_train.run import Run
 
 _SECONDS_TO_START = 120
@@ -71,7 +72,7 @@ def pytorch_peer(run: Run) -> Peer:
     config = run.config
     if config.preprocessing.resize == "pad":
         raise FgvcError("The peer cannot pad photos. Use a run trained with --resize crop.")
-    pretrained = run.load_model().backbone.network.pretrained_cfg
+    pretrained = create_backbone(config.backbone, config.size).network.pretrained_cfg
     return Peer(
         engine="pytorch",
         model=run.folder,

@@ -16,7 +16,8 @@ from fgvc_bench.serving import running_server
 from fgvc_bench.subjects import Target
 from fgvc_export.exporting import Formats, export
 from fgvc_serve.listening import bind
-from fgvc_train.training import TrainingRequest, train
+from fgvc_train.request import TrainingRequest
+from fgvc_train.training import train
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
         target = Target(classifier.runtime.name, classifier.runtime.file.precision)
     with TemporaryDirectory() as scratch:
         needed = Formats(fp16=target.variant == "fp16")
-        rivals = overhead.make_rivals(Path(scratch), BACKBONE, request.size, needed)
+        rivals = overhead.make_rivals(Path(scratch), BACKBONE, run.config.size, needed)
         sections = [
             overhead.compare_structure(rivals),
             overhead.compare_time(rivals, [target], [1], 40, 32),

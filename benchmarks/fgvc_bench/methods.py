@@ -24,7 +24,8 @@ from fgvc_export.statistics import paired_difference
 from fgvc_train.data import find_photos
 from fgvc_train.errors import DataError
 from fgvc_train.methods import METHODS, method_name
-from fgvc_train.training import TrainingRequest, train
+from fgvc_train.request import TrainingRequest
+from fgvc_train.training import train
 
 logger = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ TITLES = {
     "methods": "The methods",
     "latency": "Latency",
     "load": "Under load",
+    "training": "Training",
     "gpu": "On a GPU",
 }
 

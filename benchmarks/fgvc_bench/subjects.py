@@ -17,8 +17,9 @@ from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.drawn import draw_birds
 from fgvc_export.exporting import Formats, export
 from fgvc_train.backbone import create_backbone
+from fgvc_train.request import TrainingRequest
 from fgvc_train.run import Run, save_tensors
-from fgvc_train.training import TrainingRequest, train
+from fgvc_train.training import train
 
 
 class Target(NamedTuple):
@@ -51,7 +52,7 @@ def brief_run(folder: Path, method: str, backbone: str, size: int, photos: int =
     """A run of a few steps from random weights, on `photos` drawn photos of each class."""
     draw_birds(folder / "photos", train=photos, test=0)
     weights = folder / "start.safetensors"
-    save_tensors(weights, _lively_weights(backbone, size))
+    save_tensors(weights, lively_weights(backbone, size))
     changes = {"epochs": 1, "batch_size": 8}
     request = TrainingRequest(
         method, folder / "photos", folder / "run", backbone, size, str(weights), changes=changes
@@ -87,7 +88,7 @@ def quiet() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _lively_weights(name: str, size: int) -> dict[str, torch.Tensor]:
+def lively_weights(name: str, size: int) -> dict[str, torch.Tensor]:
     """A new network silences its residual branches with zeros, and zeros compute faster."""
     torch.manual_seed(0)
     network = create_backbone(name, size).network

@@ -77,12 +77,12 @@ def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float)
 
     for runtime, full, _ in variants[1:]:
         record(MAIN_GRAPH, runtime, full)
-        drop = -records[-1].accuracy_change.points
+        drop = max(100 * float(lost.mean()) for lost in _losses(reference, labels, full))
         if drop > max_drop:
             raise VerificationError(
-                f"{runtime.file.path.name} loses {drop:.1f} points of top-1 accuracy, and "
-                f"--max-drop is {max_drop:g}. No bundle was written. Raise --max-drop, or export "
-                "to a new --out without --int8."
+                f"{runtime.file.path.name} loses {drop:.1f} points of top-1 accuracy, measured or "
+                f"expected, and --max-drop is {max_drop:g}. No bundle was written. Raise "
+                "--max-drop, or export to a new --out without --int8."
             )
     cascades = [(runtime, full, small) for runtime, full, small in variants if small is not None]
     if not cascades:
@@ -109,27 +109,34 @@ def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float)
 def choose_threshold(
     small: Logits, full: Logits, reference: Logits, labels: NDArray[np.int64], max_drop: float
 ) -> float:
-    """The lowest margin such that it, and every higher one, keeps two estimates within budget.
-
-    One is the drop measured with the labels, which luck can hide. The other is the drop that the
-    reference's own calibrated probabilities expect. That one varies far less, and errs on the safe
-    side: it never credits the first stage with knowing better.
-    """
-    labels = np.broadcast_to(labels, reference.shape[:2]).ravel()
-    small, full, reference = (x.reshape(len(labels), -1) for x in (small, full, reference))
-    order = np.argsort(-margins(small), kind="stable")
-    rows, within = np.arange(len(labels)), np.ones(len(labels) + 1, dtype=bool)
-    one_hot = labels[:, None] == np.arange(reference.shape[1])
-    for truth in one_hot, _calibrated(reference, labels):
-        best, late, early = (
-            100 * truth[rows, x.argmax(1)] / len(rows) for x in (reference, full, small)
-        )
+    """The lowest margin such that it, and every higher one, keeps both estimates within budget."""
+    leads = margins(small).ravel()
+    order, within = np.argsort(-leads, kind="stable"), np.ones(len(leads) + 1, dtype=bool)
+    for early, late in zip(*(_losses(reference, labels, x) for x in (small, full)), strict=True):
         # drops[k]: with the k surest answered early
-        drops = np.cumsum([(best - late).sum(), *(late - early)[order]])
+        drops = 100 * np.cumsum([late.sum(), *(early - late)[order]]) / len(leads)
         within &= drops <= max_drop + 1e-9
     answered = max(int(np.logical_and.accumulate(within).sum()) - 1, 0)
     # A sample in which nothing went wrong says nothing of photos less sure than all of it.
-    return float(margins(small)[order[min(answered, len(order) - 1)]])
+    return float(leads[order[min(answered, len(order) - 1)]])
+
+
+def _losses(
+    reference: Logits, labels: NDArray[np.int64], candidate: Logits
+) -> list[NDArray[np.float64]]:
+    """Two estimates, for each view, of the correct answers that `candidate` loses.
+
+    One is measured with the labels, and luck can hide a loss from it. The other is what the
+    reference's own calibrated probabilities expect. That one varies far less, and errs on the safe
+    side: it never credits the candidate with knowing better.
+    """
+    labels = np.broadcast_to(labels, reference.shape[:2]).ravel()
+    reference, candidate = (x.reshape(len(labels), -1) for x in (reference, candidate))
+    rows, one_hot = np.arange(len(labels)), labels[:, None] == np.arange(reference.shape[1])
+    return [
+        truth[rows, reference.argmax(1)] - truth[rows, candidate.argmax(1)]
+        for truth in (one_hot.astype(np.float64), _calibrated(reference, labels))
+    ]
 
 
 def _calibrated(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -12,7 +12,16 @@ from fgvc.bundle import MANIFEST_FILE, Bundle
 from fgvc.cascade import shrink
 from fgvc.colour import Pixels
 from fgvc.files import sha256, write_record
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, DroppedPart, Graph, Manifest, Variant
+from fgvc.manifest import (
+    MAIN_GRAPH,
+    PAIR_GRAPH,
+    SMALL_GRAPH,
+    DroppedPart,
+    Graph,
+    Manifest,
+    Variant,
+    is_quantised,
+)
 from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_export.budget import judge
@@ -20,8 +29,10 @@ from fgvc_export.heldout import held_out_photos, held_out_views, reference_for
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
+from fgvc_export.trained_on import write_trained_on
 from fgvc_export.verification import verify_graph
 from fgvc_export.writers import example_inputs, trace, write_onnx, write_program
+from fgvc_train.errors import DataError
 from fgvc_train.first_stage import load_first_stage
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run
@@ -60,6 +71,11 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
     if formats.tensorrt:
         require_runtime("tensorrt", RuntimeOptions())
     held_out = held_out_photos(run, data)
+    if held_out.labels is None and (formats.int8 or formats.cascade):
+        raise DataError(
+            "This run has no photos, and --int8 and --cascade are judged by their accuracy. Name "
+            "labelled photos that it was not trained on with --data DIR."
+        )
     sources = {MAIN_GRAPH: _Source(model, model.deploy())}
     if paired := model.deploy_pair():
         sources[PAIR_GRAPH] = _Source(model, paired, ("image", "partner"))
@@ -82,6 +98,7 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
             method=run.config.method,
             backbone=run.config.backbone,
             weights_sha256=weights_sha256,
+            imported_from=run.config.imported_from,
             labels=run.config.labels,
             regions=model.regions,
             preprocessing=run.config.preprocessing,
@@ -97,10 +114,11 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
                 bundle, name, *reference_for(source.model, name, photos[name]), formats.tensorrt
             )
         ]
+        write_trained_on(folder, run.photos())
         findings: dict[str, object] = {}
         if formats.int8 or formats.cascade:
             max_drop = DEFAULT_MAX_DROP if formats.max_drop is None else formats.max_drop
-            verdict = judge(bundle, held_out_views(run, data), max_drop)
+            verdict = judge(bundle, held_out_views(run.config, held_out.photos), max_drop)
             records += verdict.records
             findings = {"max_drop": max_drop, "cascade_threshold": verdict.cascade_threshold}
         findings["verifications"] = tuple(records)
@@ -156,7 +174,7 @@ def _write_graph(
         if formats.fp16:
             path = add(Variant(name="fp16", file=f"{name}.fp16.onnx", runtimes=_ONNX_RUNTIMES))
             write_onnx(program, source.inputs, list(outputs), path)
-    if formats.int8 and name != PAIR_GRAPH:
+    if formats.int8 and is_quantised(name):
         paths = {
             runtime: add(Variant(name="int8", file=file.format(name), runtimes=(runtime,)))
             for runtime, file in _INT8_FILES.items()

@@ -1,6 +1,5 @@
 """The photos that export checks on, and the training model's own results on them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +13,11 @@ from fgvc.colour import Pixels
 from fgvc.files import sha256
 from fgvc.images import decode
 from fgvc.manifest import PAIR_GRAPH
+from fgvc.probes import probe_images
 from fgvc.runtimes.base import concatenate
-from fgvc_train.augment import plain_view, random_view
-from fgvc_train.data import Photo, PhotoSet, find_photos
+from fgvc_train.augment import random_view
+from fgvc_train.config import RunConfig
+from fgvc_train.data import PhotoSet, find_photos
 from fgvc_train.data.screening import screen
 from fgvc_train.device import choose_device
 from fgvc_train.errors import DataError
@@ -28,42 +29,47 @@ MOST_PHOTOS = 256
 MOST_VIEWS = 1024
 _VIEWS_EACH = 6
 _BATCH = 8
+_GENERATED = 16
 
 
 class HeldOut(NamedTuple):
     pixels: Pixels  # [N,S,S,3]
-    labels: NDArray[np.int64]
+    labels: NDArray[np.int64] | None  # None for generated images
+    # Of which the pixels are the first few.
+    photos: PhotoSet
 
 
 class Reference(NamedTuple):
     inputs: Sequence[Pixels]  # one batch for each input of a graph
-    labels: NDArray[np.int64]
+    labels: NDArray[np.int64] | None
     outputs: Outputs
 
 
 def held_out_photos(run: Run, data: Path | None) -> HeldOut:
-    photos, frame = _find(run, data, MOST_PHOTOS), run.config.preprocessing.frame
-    pixels = [decode(photos.root / photo.path, frame).pixels for photo in photos.photos]
-    labels = [run.config.labels.index(photo.label) for photo in photos.photos]
-    return HeldOut(np.stack(pixels), np.array(labels))
+    """Generated images stand in for an imported run's, unless `data` names some."""
+    photos, config = _find(run, data), run.config
+    if not (first := photos.photos[:MOST_PHOTOS]):
+        return HeldOut(probe_images(_GENERATED, config.size, config.size), None, photos)
+    pixels = [decode(photos.source(photo), config.preprocessing.frame).pixels for photo in first]
+    labels = [config.labels.index(photo.label) for photo in first]
+    return HeldOut(np.stack(pixels), np.array(labels), photos)
 
 
-def held_out_views(run: Run, data: Path | None) -> Iterator[tuple[Pixels, int]]:
+def held_out_views(config: RunConfig, photos: PhotoSet) -> Iterator[tuple[Pixels, int]]:
     """Each photo as it is served and in some random training views, with its label."""
-    photos, config = _find(run, data, MOST_VIEWS), run.config
     count, random = min(MOST_VIEWS // len(photos.photos), _VIEWS_EACH), np.random.default_rng(0)
     with progress_bar() as bar:
         for photo in bar.track(photos.photos, description="Judging accuracy"):
-            path = photos.root / photo.path
-            views = [plain_view(path, config.preprocessing)]
-            views += [random_view(path, config, random) for _ in range(count - 1)]
-            yield np.stack([view.pixels for view in views]), config.labels.index(photo.label)
+            source = photos.source(photo)
+            views = [decode(source, config.preprocessing.frame).pixels]
+            views += [random_view(source, config, random).pixels for _ in range(count - 1)]
+            yield np.stack(views), config.labels.index(photo.label)
 
 
-def _find(run: Run, data: Path | None, most: int) -> PhotoSet:
+def _find(run: Run, data: Path | None) -> PhotoSet:
     """The run's validation photos or, if `data` holds others, those outside its test split."""
     own = run.photos()
-    validation = _spread(own.holding(own.split("val")), most)
+    validation = own.holding(own.split("val")).spread(MOST_VIEWS)
     if data is None:
         if not _all_present(validation):
             raise DataError(
@@ -71,8 +77,9 @@ def _find(run: Run, data: Path | None, most: int) -> PhotoSet:
                 "new folder, or other labelled photos, with --data DIR."
             )
         return validation
-    moved = PhotoSet(root=data, photos=validation.photos)
-    return moved if _all_present(moved) else _spread(_others(run, data), most)
+    found = find_photos(data)
+    moved = found.holding(validation.photos)
+    return moved if moved.photos and _all_present(moved) else _others(run, found).spread(MOST_VIEWS)
 
 
 def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
@@ -90,7 +97,7 @@ def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
     if graph == PAIR_GRAPH:
         forward, inputs = model.forward_pair, [photos.pixels, np.roll(photos.pixels, 1, axis=0)]
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for start in range(0, len(photos.labels), _BATCH):
+        for start in range(0, len(photos.pixels), _BATCH):
             batch = (torch.from_numpy(pixels[start : start + _BATCH]) for pixels in inputs)
             outputs = forward(*(model.normalise(pixels.to(device)) for pixels in batch))
             parts.append({name: values.cpu().numpy() for name, values in outputs.items()})
@@ -103,31 +110,18 @@ def _all_present(photos: PhotoSet) -> bool:
     return all(path.is_file() and sha256(path).startswith(digest) for path, digest in paths.items())
 
 
-def _others(run: Run, data: Path) -> PhotoSet:
-    found = find_photos(data)
+def _others(run: Run, found: PhotoSet) -> PhotoSet:
     found = found.holding(found.split("val") or found.split("train"))
     if unknown := {photo.label for photo in found.photos} - set(run.config.labels):
         raise DataError(
-            f"{data} has classes that the run does not know: {', '.join(sorted(unknown))}. "
+            f"{found.root} has classes that the run does not know: {', '.join(sorted(unknown))}. "
             "Give the folders the names that the run was trained with."
         )
     spent = {photo.digest for photo in run.photos().photos if photo.split != "val"}
     unseen = [photo for photo in screen(found).photos if photo.digest not in spent]
     if not unseen:
         raise DataError(
-            f"{data} has no readable photo, in a class folder, outside the run's training and "
-            "test photos. "
-            "Name a folder of other labelled photos."
+            f"{found.root} has no readable, labelled photo outside the run's training and test "
+            "photos. Name a folder of other labelled photos."
         )
     return found.holding(unseen)
-
-
-def _spread(photos: PhotoSet, most: int) -> PhotoSet:
-    """Taken from each class in turn."""
-    seen: Counter[str] = Counter()
-
-    def turn(photo: Photo) -> int:
-        seen[photo.label] += 1
-        return seen[photo.label]
-
-    return photos.holding(sorted(photos.photos, key=turn)[:most])

@@ -1,6 +1,6 @@
 """Static INT8 quantisation of a graph's backbones, as standard Q/DQ operators.
 
-Heads, gates, zooms and searches stay in float, and so does a backbone marked `keep_fp32`.
+Heads, gates, zooms and searches stay in float, and so does a backbone that its method spares.
 """
 
 import logging
@@ -55,7 +55,7 @@ def write_int8(
     """`paths` gives a file for each runtime's form: `cpu`, `tensorrt` or both."""
     module, size = deepcopy(fp32), photos.shape[1]
     module.normalise = NormaliseRows(module.normalise, size)
-    reducible = reducible_backbones(module)
+    reducible = [backbone for backbone in reducible_backbones(module) if backbone.quantisable]
     for backbone in reducible:
         widen_stems(backbone)
     model = to_onnx(trace(module, example_inputs(1, size)), ["image"], outputs)

@@ -22,7 +22,7 @@ def verify_graph(
     bundle: Bundle,
     graph: str,
     inputs: Sequence[Pixels],
-    labels: NDArray[np.int64],
+    labels: NDArray[np.int64] | None,
     reference: Outputs,
     tensorrt: bool,
 ) -> Iterator[Verification]:
@@ -49,11 +49,11 @@ def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
 
 
 def verify_runtime(
-    runtime: Runtime, inputs: Sequence[Pixels], labels: NDArray[np.int64], reference: Outputs
+    runtime: Runtime, inputs: Sequence[Pixels], labels: NDArray[np.int64] | None, reference: Outputs
 ) -> Verification:
-    file = runtime.file
+    file, count = runtime.file, len(inputs[0])
     # A lone image first: a batch axis that tracing froze would show here.
-    parts = [slice(0, 1), slice(1, None)][: len(labels)]
+    parts = [slice(0, 1), slice(1, None)][:count]
     outputs = concatenate([runtime.run(*(pixels[part] for pixels in inputs)) for part in parts])
     require_agreement(
         {name: values for name, values in reference.items() if name in outputs},
@@ -68,25 +68,27 @@ def verify_runtime(
         ),
     )
     expected, actual = reference["logits"], outputs["logits"]
-    correct = actual.argmax(1) == labels
+    correct, before = (logits.argmax(1) == labels for logits in (actual, expected))
     record = Verification(
         graph=file.graph_name,
         variant=file.precision,
         runtime=runtime.name,
         device=runtime.device,
         emulated=file.precision == "fp16" and runtime.device == "cpu",
-        photos=len(labels),
+        photos=count,
         max_logit_error=float(np.abs(actual - expected)[decided_rows(reference)].max()),
         top1_disagreements=int((actual.argmax(1) != expected.argmax(1)).sum()),
-        accuracy=100 * float(correct.mean()),
-        accuracy_change=paired_difference(correct, expected.argmax(1) == labels),
+        generated=labels is None,
+        accuracy=None if labels is None else 100 * float(correct.mean()),
+        accuracy_change=None if labels is None else paired_difference(correct, before),
         agreeing_poses=agreeing_share(reference, outputs, "poses"),
     )
     logger.info(
-        "Verified %s as %s%s on %d photos: largest logit error %.2g, %d top-1 disagreements, "
-        "top-1 %.1f %%.",
+        "Verified %s as %s%s on %d %s: largest logit error %.2g, %d top-1 disagreements%s.",
         *(file.path.name, runtime, ", emulated," if record.emulated else "", record.photos),
-        *(record.max_logit_error, record.top1_disagreements, record.accuracy),
+        "generated images" if record.generated else "photos",
+        *(record.max_logit_error, record.top1_disagreements),
+        "" if record.generated else f", top-1 {record.accuracy:.1f} %",
     )
     if record.agreeing_poses is not None:
         logger.info("It chose the same pose in %.1f %% of searches.", 100 * record.agreeing_poses)

@@ -41,19 +41,21 @@ class CudaRuntime(GpuRuntime):
             "user_compute_stream": str(self.stream),
             "enable_cuda_graph": 1,
             "cudnn_conv_algo_search": "HEURISTIC",
-            "prefer_nhwc": int(half),  # as tensor cores want it
             # Off, convolutions of any type lose the tensor cores. On, FP32 parts are rounded, which
             # neither the FP32 variant nor a search among near-equal candidates can bear.
             "use_tf32": int(half and not makes_choices(self.file.graph.outputs)),
         }
-        try:
-            self._session = onnxruntime.InferenceSession(
-                self.file.path, session_options(), [(_PROVIDER, provider)], enable_fallback=0
-            )
-        except _FAILURES as error:
-            raise RuntimeUnavailableError(
-                f"ONNX Runtime cannot run {self.file.path} on {self.gpu}: {error}"
-            ) from error
+        # Tensor cores want channels last. But in that layout ONNX Runtime moves a ViT's arithmetic
+        # on shapes to the GPU, and then cannot capture the graph.
+        for channels_last in (1, 0) if half else (0,):
+            try:
+                self._session = self._open(provider | {"prefer_nhwc": channels_last})
+                break
+            except _FAILURES as error:
+                if not channels_last:
+                    raise RuntimeUnavailableError(
+                        f"ONNX Runtime cannot run {self.file.path} on {self.gpu}: {error}"
+                    ) from error
         self._resources.callback(delattr, self, "_session")
         # Without its libraries the provider is dropped with a log line, whatever the settings.
         if self._session.get_providers()[0] != _PROVIDER:
@@ -61,6 +63,13 @@ class CudaRuntime(GpuRuntime):
                 "ONNX Runtime could not load CUDA 13 and cuDNN 9, and would have run on the CPU. "
                 f"Run {install_command('gpu')}. {loader_output.getvalue()}".strip()
             )
+
+    def _open(self, provider: dict[str, object]) -> onnxruntime.InferenceSession:
+        options = session_options()
+        options.log_severity_level = 4
+        return onnxruntime.InferenceSession(
+            self.file.path, options, [(_PROVIDER, provider)], enable_fallback=0
+        )
 
     def _capture(self, size: int) -> Launch:
         binding = self._session.io_binding()

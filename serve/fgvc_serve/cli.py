@@ -29,7 +29,7 @@ def serve_command(
         Option(min=1, help="Processes that parse and decode.  [default: 1; with a GPU, cores - 2]"),
     ] = None,
     max_batch: Annotated[
-        int | None, Option(help="Images run at once.  [default: 4 or 1; on a GPU, 32]")
+        int | None, Option(help="Images run at once.  [default: a few; on a GPU, 32]")
     ] = None,
     max_queue: Annotated[
         int, Option(min=1, help="Images in progress per worker; past it, 503.")

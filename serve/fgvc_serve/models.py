@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from pydantic import BaseModel
 
 from fgvc.answers import Row
+from fgvc.cascade import Route
 from fgvc.classifier import Classifier
 from fgvc.colour import Pixels
 from fgvc.errors import FgvcError
@@ -53,6 +55,10 @@ class ServedModel:
     manifest: Manifest
     graphs: Mapping[str, Infer]
     _failing: set[str] = field(default_factory=set)
+
+    @cached_property
+    def route(self) -> Route:
+        return Route(self.manifest, self.card.cascade_threshold)
 
     async def infer(self, graph: str, images: Sequence[Pixels]) -> Row:
         try:

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from fgvc.answers import Answer, answer, pair_answers
-from fgvc.cascade import is_sure, shrink
+from fgvc.cascade import Prepared
 from fgvc.errors import FgvcError
-from fgvc.images import Picture, decode
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
+from fgvc.manifest import PAIR_GRAPH
 from fgvc_serve.models import ServedModel
 from fgvc_serve.problems import Problem, RequestError, as_request_error
 from fgvc_serve.settings import Limits
@@ -59,7 +58,7 @@ class Service:
         self, model: ServedModel, contents: Sequence[bytes], top_k: int
     ) -> list[Answer]:
         with self._admit(1):
-            pictures = [await self._decode(model, content) for content in contents]
+            pictures = [(await self._prepare(model, content)).picture for content in contents]
             # The two travel as one row of a batch, so other requests' images never meet them.
             row = await model.infer(PAIR_GRAPH, [picture.pixels for picture in pictures])
         return pair_answers(model.card.name, model.manifest, row, pictures, top_k)
@@ -76,16 +75,13 @@ class Service:
 
     async def _classify(self, model: ServedModel, content: bytes, top_k: int) -> Answer:
         # Decoded before it joins a batch, where a bad upload would fail the others.
-        picture = await self._decode(model, content)
-        card, manifest = model.card, model.manifest
-        if card.cascade_threshold is not None:
-            small = shrink(picture.pixels, manifest.graphs[SMALL_GRAPH].size)
-            row = await model.infer(SMALL_GRAPH, [small])
-            if is_sure(row["logits"], card.cascade_threshold):
-                return answer(card.name, manifest, row, picture, top_k, "small")
-        row = await model.infer(MAIN_GRAPH, [picture.pixels])
-        return answer(card.name, manifest, row, picture, top_k)
+        picture, inputs = await self._prepare(model, content)
+        for stage in model.route.stages:
+            row = await model.infer(stage.graph, [inputs[stage.graph]])
+            if stage.accepts(row):
+                break
+        return answer(model.card.name, model.manifest, row, picture, top_k, stage.name)
 
-    def _decode(self, model: ServedModel, content: bytes) -> asyncio.Future[Picture]:
-        frame = model.manifest.preprocessing.frame
-        return asyncio.get_running_loop().run_in_executor(self._decoders, decode, content, frame)
+    def _prepare(self, model: ServedModel, content: bytes) -> asyncio.Future[Prepared]:
+        loop = asyncio.get_running_loop()
+        return loop.run_in_executor(self._decoders, model.route.prepare, content)

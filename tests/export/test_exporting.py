@@ -13,6 +13,7 @@ from fgvc_export import exporting
 from fgvc_export.exporting import Formats, export
 from fgvc_export.heldout import held_out_photos
 from fgvc_export.statistics import paired_difference
+from fgvc_train.data import PhotoSet
 from fgvc_train.errors import DataError
 from fgvc_train.run import Run
 from tests.support import command, validation_top1
@@ -141,3 +142,13 @@ def test_the_paired_interval_covers_the_true_difference():
     same = paired_difference(np.ones(10, bool), np.ones(10, bool))
     assert same.points == 0
     assert same.high == -same.low > 10
+
+
+def test_a_run_without_photos_is_checked_on_generated_images(run_of, birds, tmp_path):
+    run = Run.create(tmp_path / "run", run_of("dcl").config, PhotoSet(root=tmp_path, photos=()))
+    shutil.copy(run_of("dcl").weights_file, run.folder)
+    with pytest.raises(DataError, match="--data"):
+        export(run, tmp_path / "out", Formats(int8=True))
+    (record,) = export(run, tmp_path / "out", Formats()).manifest.verifications
+    assert (record.generated, record.accuracy, record.top1_disagreements) == (True, None, 0)
+    assert len(held_out_photos(run, birds).labels) == 36

@@ -1,3 +1,4 @@
+import logging
 import shutil
 from collections import Counter
 
@@ -6,25 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fgvc.images import decode
 from fgvc.probes import probe_images
 from fgvc_train.augment import plain_view, random_view
 from fgvc_train.data import find_photos, prepare_photos
+from fgvc_train.data.findings import report_photos
 from fgvc_train.errors import DataError
-from tests.support import build, encoded
-
-
-def write_photos(root, *paths):
-    for path, pixels in zip(paths, probe_images(len(paths), 24, 16), strict=True):
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(encoded(pixels))
-    return root
+from tests.support import build, encoded, write_photos
 
 
 def held_out(root, seed=0):
     return {photo.path for photo in prepare_photos(root, 0.25, seed).split("val")}
 
 
-def test_class_folders_as_people_keep_them(tmp_path, caplog):
+def test_class_folders_as_people_keep_them(tmp_path):
     good = ["Émeu/2020/album/a.JPG", "Émeu/b", "雀/a.png", "雀/b.png"]
     write_photos(tmp_path, *good, ".cache/x.png", "雀/._a.png")
     (tmp_path / "雀/Thumbs.db").write_bytes(b"junk")
@@ -34,9 +30,36 @@ def test_class_folders_as_people_keep_them(tmp_path, caplog):
     photos = prepare_photos(tmp_path, 0.1, 0)
     assert [photo.path for photo in photos.photos] == good
     assert photos.labels == ("Émeu", "雀")
-    assert [message for message in caplog.messages if "Skipped" in message] == [
-        f"Skipped {tmp_path}/雀/empty.jpg: The image is empty (0 bytes)."
-    ]
+    assert {path: reason[:14] for path, reason in photos.skipped} == {
+        ".cache": "It is hidden, ",
+        "no photos": "The folder is ",
+        "雀/._a.png": "It is hidden, ",
+        "雀/Thumbs.db": "It is hidden, ",
+        "雀/empty.jpg": "The image is e",
+    }
+
+
+def test_what_was_found_is_told_before_training(tmp_path, caplog):
+    write_photos(
+        tmp_path, *(f"train/a/{n}" for n in range(12)), "train/b/1", "test/a/9", "test/c/1"
+    )
+    shutil.copy(tmp_path / "train/a/0", tmp_path / "train/b/twin")
+    shutil.copy(tmp_path / "train/a/1", tmp_path / "test/a/leak")
+    (tmp_path / "train/b/\x1b[2Jcut.jpg").write_bytes(encoded(probe_images(1, 99, 99)[0])[:-99])
+    with caplog.at_level(logging.INFO, "fgvc_train"):
+        report_photos(prepare_photos(tmp_path, 0.1, 0), balanced=False)
+    for finding in (
+        "13 training, 1 validation and 1 test photos",
+        "2 classes: a, b.",
+        "under 10 training photos: b (2).",
+        "--balance",
+        "no test photo: b.",
+        "train/a/0 (a) = train/b/twin (b)",
+        "Skipped test/a/leak: It is a copy of the training photo train/a/1.",
+        "Skipped test/c/1: Its class, c, has no training photos.",
+        r"Skipped 'train/b/\x1b[2Jcut.jpg': The image cannot be decoded",
+    ):
+        assert finding in "\n".join(caplog.messages)
 
 
 def test_given_splits_are_kept_and_classes_match_by_name(tmp_path):
@@ -50,35 +73,20 @@ def test_given_splits_are_kept_and_classes_match_by_name(tmp_path):
     }
 
 
-def test_copies_of_training_photos_are_never_scored(tmp_path, caplog):
+def test_copies_of_training_photos_are_never_scored(tmp_path):
     write_photos(tmp_path, "train/a/1", "train/a/2", "train/b/1", "train/stray.jpg")
     for split in "val", "test":
         shutil.copytree(tmp_path / "train/a", tmp_path / split / "a")
     photos = prepare_photos(tmp_path, 0.1, 0)
     assert {photo.path[:6] for photo in photos.photos} == {"train/"}
     assert len(photos.split("val")) == 1
-    assert "4 validation or test photo(s)" in caplog.text
-    assert "stray.jpg" in caplog.text
-
-
-def test_cubs_layout(tmp_path):
-    write_photos(tmp_path, "images/x/1.jpg", "images/x/2.jpg", "images/x/unlisted.jpg")
-    lists = {
-        "images": "1 x/1.jpg\r\n2 x/2.jpg\r\n\r\n",
-        "classes": "1 001.Least_Auklet\n2 002.Crested_Auklet\n",
-        "image_class_labels": "2 1\n1 2\n",
-        "train_test_split": "1 1\n2 0\n",
-        "bounding_boxes": "1 1.0 2.0 10.0 5.0\n",
-    }
-    for name, text in lists.items():
-        (tmp_path / f"{name}.txt").write_text(text)
-    assert [(p.path, p.label, p.split, p.box) for p in find_photos(tmp_path).photos] == [
-        ("images/x/1.jpg", "Crested Auklet", "train", (1, 2, 11, 7)),
-        ("images/x/2.jpg", "Least Auklet", "test", None),
+    assert [path for path, _ in photos.skipped] == [
+        "train/stray.jpg",
+        "test/a/1",
+        "test/a/2",
+        "val/a/1",
+        "val/a/2",
     ]
-    (tmp_path / "train_test_split.txt").write_text("1 1\n")
-    with pytest.raises(DataError, match="no row for the id '2'"):
-        find_photos(tmp_path)
 
 
 def test_the_split_is_seeded_stratified_and_spares_the_test_photos(birds):
@@ -102,7 +110,7 @@ def test_copies_of_a_photo_stay_together_and_a_lone_photo_trains(tmp_path):
         (["val/a/1", "test/b/1"], "no train folder"),
         (["a/1", "a/2"], "two classes"),
         (["a/1", "b/1"], "Add more photos"),
-        (["train/a/1", "train/b/1", "test/B/1"], "no training photos: B"),
+        (["train/a/1", "train/b/1", "test/B/1"], "'B' has no training photos, but 'b' has"),
     ],
 )
 def test_photos_that_cannot_be_trained_on_say_why(tmp_path, paths, message):
@@ -120,9 +128,12 @@ def test_a_views_transform_says_where_a_point_of_the_photo_went(config, seed, si
     x, y = width // 2 + 4, height // 2 - 3
     photo[y - 4 : y + 4, x - 4 : x + 4, 0] = 255
     random = np.random.default_rng(seed)
-    for view in plain_view(photo, config.preprocessing), random_view(photo, config, random):
+    for view in (
+        plain_view(decode(photo, config.preprocessing.frame)),
+        random_view(photo, config, random),
+    ):
         redness = view.pixels[..., 0].astype(float) - view.pixels[..., 1]
-        expected = 64 * view.transform @ (x, y, 1)
+        expected = 64 * view.transform @ (x / width, y / height, 1)
         if expected.min() > 6 and expected.max() < 58:
             centre = (np.indices((64, 64))[::-1] * redness).sum((1, 2)) / redness.sum() + 0.5
             np.testing.assert_allclose(centre, expected, atol=0.6)

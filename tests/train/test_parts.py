@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from fgvc_train.data import find_photos, prepare_photos
-from fgvc_train.data.keypoints import part_boxes
+from fgvc_train.data.official.keypoints import part_boxes
 from fgvc_train.errors import DataError
 
 HEADER = "path,part,x1,y1,x2,y2\n"
@@ -125,7 +125,10 @@ def test_photos_whose_names_differ_only_in_case_are_not_confused(folders):
         read_csv(folders, HEADER + "wren/0.png,head,1,1,9,9")
 
 
-def test_boxes_are_clipped_to_the_photo_and_one_outside_it_is_reported(folders, caplog):
+def test_boxes_are_clipped_to_the_photo_and_one_outside_it_is_reported(folders):
     read_csv(folders, HEADER + "Wren/0.png,head,-5,10,70,50\nWren/0.png,tail,61,1,90,9")
-    assert marked(prepare_photos(folders, 0.3, 0)) == {"Wren/0.png": {"head": (0, 10, 60, 40)}}
-    assert "'tail' in Wren/0.png" in caplog.text
+    photos = prepare_photos(folders, 0.3, 0)
+    assert marked(photos) == {"Wren/0.png": {"head": (0, 10, 60, 40)}}
+    assert photos.skipped == (
+        ("Wren/0.png", "Only its box of 'tail', which lies outside the photo."),
+    )

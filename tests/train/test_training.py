@@ -1,36 +1,28 @@
-import os
+import csv
+import json
+import shutil
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fgvc.errors import RuntimeUnavailableError
-from fgvc_train import loop
+from fgvc.probes import probe_images
+from fgvc_bench.drawn import draw_birds
 from fgvc_train.device import choose_device
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.evaluation import accuracies
 from fgvc_train.feed import Feed
 from fgvc_train.methods import METHODS
 from fgvc_train.methods.base import Phase
+from fgvc_train.methods.baseline import Baseline
 from fgvc_train.recipe import Recipe
-from fgvc_train.run import Run, load_tensors, save_tensors
-from fgvc_train.schedule import plan
+from fgvc_train.run import load_tensors
+from fgvc_train.schedule import create_optimizer, plan
 from fgvc_train.training import train
-from tests.support import build, command, tiny_request, validation_top1
-
-
-def interrupted(request, monkeypatch):
-    """Stop as Ctrl-C would, just after the first checkpoint."""
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(loop.Trainer, "_log_epoch", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            train(request)
-    return replace(request, resume=True)
+from tests.support import FAMILIES, build, command, encoded, tiny_request, validation_top1
 
 
 @pytest.mark.parametrize("method", ["baseline", "dcl"])
@@ -44,34 +36,6 @@ def test_it_learns_and_the_stored_model_is_the_trained_one(method, birds, tmp_pa
     assert not run.checkpoint_file.exists()
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
-    method, birds, run_of, tmp_path, monkeypatch
-):
-    request = interrupted(tiny_request(method, birds, tmp_path), monkeypatch)
-    with pytest.raises(RunError, match="--resume"):
-        Run.open(tmp_path).load_model()
-    resumed, unbroken = (
-        load_tensors(run.weights_file)[0] for run in (train(request), run_of(method))
-    )
-    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0, equal_nan=True)
-
-
-def test_resuming_with_other_settings_or_photos_is_refused(birds, tmp_path, monkeypatch):
-    request = interrupted(tiny_request("dcl", birds, tmp_path), monkeypatch)
-    with pytest.raises(RunError, match="epochs was 2"):
-        train(replace(request, changes={**request.changes, "epochs": 3}))
-    with pytest.raises(RunError, match="seed was 0"):
-        train(replace(request, seed=1))
-    save_tensors(tmp_path / "start.safetensors", build("dcl").backbone.network.state_dict())
-    with pytest.raises(RunError, match="weights was none"):
-        train(replace(request, weights=str(tmp_path / "start.safetensors")))
-    with pytest.raises(RunError, match="Continue it with --resume"):
-        train(replace(request, resume=False))
-    with pytest.raises(RunError, match="not those"):
-        train(replace(request, data=birds / "train"))
-
-
 def test_neither_a_run_nor_other_files_are_overwritten(birds, run_of, tmp_path):
     with pytest.raises(RunError, match=r"overwritten\. Choose"):
         train(tiny_request("dcl", birds, run_of("dcl").folder))
@@ -80,24 +44,13 @@ def test_neither_a_run_nor_other_files_are_overwritten(birds, run_of, tmp_path):
         train(tiny_request("dcl", birds, tmp_path, resume=True))
 
 
-def test_a_failed_write_spares_the_last_checkpoint(tmp_path, monkeypatch):
-    def disk_full(_):
-        raise OSError("No space left on device")
-
-    path = tmp_path / "checkpoint.safetensors"
-    save_tensors(path, {"step": torch.tensor(1)})
-    monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(OSError, match="No space"):
-        save_tensors(path, {"step": torch.tensor(2)})
-    assert load_tensors(path)[0]["step"] == 1
-    assert list(tmp_path.iterdir()) == [path]
-
-
 @pytest.mark.parametrize("changes", [{"lr": 1e30}, {"lr": 1e30, "epochs": 1, "batch_size": 99}])
 def test_a_diverging_run_stops_even_in_its_last_step(birds, tmp_path, changes):
     with pytest.raises(RunError, match="--lr"):
         train(tiny_request("baseline", birds, tmp_path, changes=changes))
     assert not (tmp_path / "model.safetensors").exists()
+    for path in tmp_path.glob("checkpoint.safetensors"):
+        assert all(tensor.isfinite().all() for tensor in load_tensors(path)[0].values())
 
 
 @pytest.mark.parametrize(
@@ -109,6 +62,7 @@ def test_a_diverging_run_stops_even_in_its_last_step(birds, tmp_path, changes):
         ({"changes": {"lr_steps": [60, 120]}}, "lr_steps"),
         ({"size": 200}, "multiple of 32"),
         ({"size": 0}, "size"),
+        ({"accumulate": 5}, "lower --accumulate"),
     ],
 )
 def test_bad_settings_are_named_and_leave_no_folder(birds, tmp_path, fields, message):
@@ -145,3 +99,77 @@ def test_an_error_reaches_the_user_as_a_message(tmp_path):
     result = command("train", "--method", "dlc", "--data", tmp_path)
     assert result.returncode == 1
     assert result.stderr.startswith("Error: There is no method 'dlc'")
+
+
+def test_metrics_reach_a_spreadsheet_and_tensorboard(run_of):
+    run = run_of("dcl")
+    history = json.loads(run.history_file.read_text())
+    with (run.folder / "metrics.csv").open(encoding="utf-8-sig") as file:
+        rows = [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+    assert rows == [{"epoch": epoch} | row for epoch, row in enumerate(history, 1)]
+    board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    assert {event.step: event.value for event in board.Scalars("loss")} == pytest.approx(
+        {1: history[0]["loss"], 2: history[1]["loss"]}
+    )
+
+
+@pytest.mark.parametrize("backbone", FAMILIES)
+def test_earlier_layers_learn_more_slowly_and_frozen_ones_not_at_all(backbone):
+    model = build("baseline", backbone, lr=1, head_lr_factor=3, first_lr_factor=0.01, frozen=0.3)
+    groups = create_optimizer(model.phases()[0], model.config.recipe).param_groups
+    rates = {weight: group["lr"] for group in groups for weight in group["params"]}
+    in_order = [rates.get(weight, 0) for weight in model.backbone.parameters()]
+    assert in_order == sorted(in_order)
+    assert in_order[0] == 0
+    assert 0.01 < min(filter(None, in_order)) < in_order[-1] <= 1
+    assert rates[model.head.weight] == 3
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_new_run_starts_at_the_accuracy_of_an_earlier_ones_backbone(
+    method, learned_run, birds, tmp_path
+):
+    """With a class more than that run had, another seed, and no learning to speak of."""
+    data = shutil.copytree(birds, tmp_path / "data")
+    for number, pixels in enumerate(probe_images(8, 64, 64)):
+        (data / "train/A new class").mkdir(exist_ok=True)
+        (data / f"train/A new class/{number}.png").write_bytes(encoded(pixels))
+    draw_birds(tmp_path / "more", train=16, test=0, classes=3)
+    shutil.copytree(tmp_path / "more/train", data / "train", dirs_exist_ok=True)
+    changes = {"epochs": 1, "lr": 1e-9, "batch_size": 32}
+    fields = {"backbone": None, "size": None, "weights": None, "seed": 1, "changes": changes}
+    run = train(tiny_request(method, data, tmp_path / "run", init=learned_run.folder, **fields))
+    assert run.config.labels == ("A new class", *learned_run.config.labels)
+    assert run.config.size == learned_run.config.size
+    scores = json.loads(run.history_file.read_text())[-1]
+    assert max(score for name, score in scores.items() if name.startswith("val_")) > 75
+    spent = {photo.digest for photo in learned_run.photos().split("train")}
+    assert not spent & {photo.digest for photo in run.photos().split("val")}
+
+
+@pytest.mark.parametrize(("balance", "expected"), [(False, 0.1), (True, 0.5)])
+def test_balance_gives_a_rare_class_even_odds_where_photos_show_no_difference(balance, expected):
+    model = build("baseline", classes=2, balance=balance, label_smoothing=0)
+    labels = torch.tensor([0] * 9 + [1])
+    model.note_sampling(labels)
+    logits = torch.zeros(2, requires_grad=True)
+    for _ in range(200):
+        loss = model.cross_entropy(logits.expand(10, 2), labels)
+        logits = logits - 2 * torch.autograd.grad(loss, logits)[0]
+    assert logits.softmax(0)[1].item() == pytest.approx(expected, abs=0.01)
+
+
+def test_running_out_of_gpu_memory_names_the_flag_that_helps(birds, tmp_path, monkeypatch):
+    """The error is a stand-in: no GPU is needed."""
+    losses = Baseline.losses
+
+    def small_card(model, batch):
+        if len(batch.labels) > 4:
+            raise torch.OutOfMemoryError
+        return losses(model, batch)
+
+    monkeypatch.setattr(Baseline, "losses", small_card)
+    request = tiny_request("baseline", birds, tmp_path, size=32)
+    with pytest.raises(RunError, match="--resume --accumulate 2"):
+        train(request)
+    assert train(replace(request, resume=True, accumulate=2)).weights_file.is_file()

@@ -7,23 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fgvc.colour import Pixels
-from fgvc.framing import Frame, Preprocessing
-from fgvc.images import PADDING, ImageSource, decode
+from fgvc.framing import Frame
+from fgvc.images import PADDING, ImageSource, Picture, decode
 from fgvc_train.config import RunConfig
 
 
 class View(NamedTuple):
     pixels: Pixels
-    # [2,3]: (x, y, 1) in pixels of the upright photo -> (x, y) in 0..1 over `pixels`
+    # [2,3]: (x, y, 1) in 0..1 over the upright photo -> (x, y) in 0..1 over `pixels`
     transform: NDArray[np.float32]
 
 
-def plain_view(source: ImageSource, preprocessing: Preprocessing) -> View:
-    """Exactly what the server would give the model."""
-    picture = decode(source, preprocessing.frame)
+def plain_view(picture: Picture) -> View:
     left, top, right, bottom, _, _ = picture.frame
-    transform = np.array([[1, 0, -left], [0, 1, -top]]) / [[right - left], [bottom - top]]
-    return View(picture.pixels, transform.astype(np.float32))
+    transform = np.array([[picture.width, 0, -left], [0, picture.height, -top]])
+    return View(picture.pixels, (transform / [[right - left], [bottom - top]]).astype(np.float32))
 
 
 def random_view(source: ImageSource, config: RunConfig, random: np.random.Generator) -> View:
@@ -53,4 +51,4 @@ def random_view(source: ImageSource, config: RunConfig, random: np.random.Genera
     in_pixels = size * linear * photo / picture.pixels.shape[1::-1]
     warp = np.column_stack([in_pixels, size * offset + in_pixels.sum(1) / 2 - 0.5])
     pixels = cv2.warpAffine(picture.pixels, warp, (size, size), borderValue=PADDING)
-    return View(cast(Pixels, pixels), np.column_stack([linear, offset]).astype(np.float32))
+    return View(cast(Pixels, pixels), np.column_stack([linear * photo, offset]).astype(np.float32))

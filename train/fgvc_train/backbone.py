@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import timm
 import torch
+from timm.models import group_parameters
 from timm.models.resnet import BasicBlock, Bottleneck
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
@@ -73,8 +74,9 @@ class Backbone(nn.Module, ABC):
     middle of the network: converting those there and back would cost more than the work.
     """
 
-    # Set by a method whose later steps cannot bear this backbone's rounding.
+    # Set by a method whose later steps cannot bear this backbone's rounding: any, or INT8's.
     keep_fp32 = False
+    quantisable = True
     middle_shape: MapShape
     last_shape: MapShape
     # Stage -> the channels of its output.
@@ -93,6 +95,16 @@ class Backbone(nn.Module, ABC):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    def depths(self) -> dict[nn.Parameter, float]:
+        """How deep each weight lies: 0 in the first layer, and nearly 1 in the last."""
+        matcher = self.network.group_matcher(coarse=False)
+        layers = group_parameters(self.network, matcher).values()
+        return {
+            self.network.get_parameter(name): depth / len(layers)
+            for depth, names in enumerate(layers)
+            for name in names
+        }
 
     def forward(self, images: Tensor) -> Features:
         """The last map."""
@@ -272,15 +284,19 @@ def create_backbone(name: str, size: int, weights: str = RANDOM) -> Backbone:
         ) from error
 
 
-def _create_network(name: str, weights: str) -> nn.Module:
-    from_file = weights not in (PRETRAINED, RANDOM)
-    if from_file and not Path(weights).is_file():
+def weights_file(weights: str) -> Path:
+    if not Path(weights).is_file():
         raise SettingsError(f"The weights {weights} do not exist. Name a file, or none.")
+    return Path(weights)
+
+
+def _create_network(name: str, weights: str) -> nn.Module:
+    file = None if weights in (PRETRAINED, RANDOM) else weights_file(weights)
     try:
         return timm.create_model(
             name,
             pretrained=weights != RANDOM,
-            pretrained_cfg_overlay={"file": weights} if from_file else None,
+            pretrained_cfg_overlay={"file": str(file)} if file else None,
             num_classes=0,
         )
     except Exception as error:  # The hub's client and the unpickler raise many unrelated types.

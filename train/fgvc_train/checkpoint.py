@@ -3,9 +3,11 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from pydantic import BaseModel
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fgvc_train.run import load_tensors, save_tensors
@@ -13,18 +15,39 @@ from fgvc_train.run import load_tensors, save_tensors
 History = list[dict[str, float]]
 
 
+class Progress(BaseModel):
+    # The steps done. Format 1 was written only between epochs, and lacks it.
+    step: int | None = 0
+    history: History = []
+    # Over the steps of the unfinished epoch: each term's sum and count, and photos and seconds.
+    sums: dict[str, tuple[float, float]] = {}
+    loss_scale: dict[str, Any] = {}
+
+
+Checkpoint = tuple[dict[str, Tensor], Progress]
+
+
 def save_checkpoint(
-    path: Path, model: nn.Module, optimizers: Mapping[str, Optimizer], history: History
+    path: Path, model: nn.Module, optimizers: Mapping[str, Optimizer], progress: Progress
 ) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for phase, optimizer in optimizers.items():
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{phase}/{index}/{key}": value for key, value in state.items()}
-    save_tensors(path, tensors, {"history": json.dumps(history)})
+    save_tensors(path, tensors, {name: json.dumps(value) for name, value in progress})
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizers: Mapping[str, Optimizer]) -> History:
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    if not path.is_file():
+        return None
     tensors, notes = load_tensors(path)
+    fields: dict[str, Any] = {"step": None} | {name: json.loads(v) for name, v in notes.items()}
+    return tensors, Progress(**fields)
+
+
+def restore(
+    tensors: dict[str, Tensor], model: nn.Module, optimizers: Mapping[str, Optimizer]
+) -> None:
     weights = {name[6:]: tensor for name, tensor in tensors.items() if name.startswith("model/")}
     model.load_state_dict(weights)
     for name, tensor in tensors.items():
@@ -38,5 +61,3 @@ def load_checkpoint(path: Path, model: nn.Module, optimizers: Mapping[str, Optim
             elif optimizer.defaults["fused"]:
                 tensor = tensor.to(weight.device)
             optimizer.state[weight][key] = tensor
-    history: History = json.loads(notes["history"])
-    return history

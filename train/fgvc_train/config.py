@@ -4,15 +4,18 @@ from typing import Any
 
 from fgvc.files import Record
 from fgvc.framing import Preprocessing
+from fgvc_train.data.cache import PhotoCache
 from fgvc_train.recipe import Recipe
 
 
 class RunConfig(Record):
-    format_version: int = 1
+    format_version: int = 2
     method: str
     backbone: str
     # What the backbone started from: pretrained, none, or the SHA-256 of a file.
     weights: str = "pretrained"
+    # The code that trained it, if that was not fgvc.
+    imported_from: str | None = None
     size: int
     labels: tuple[str, ...]
     # The parts that the data set marks with boxes, for a method that can learn from them.
@@ -24,7 +27,8 @@ class RunConfig(Record):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        recipe = self.recipe
-        return Preprocessing(
-            size=self.size, resize=recipe.resize, crop_fraction=recipe.crop_fraction
-        )
+        return self.cache.preprocessing
+
+    @property
+    def cache(self) -> PhotoCache:
+        return self.recipe.cache(self.size)

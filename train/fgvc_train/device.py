@@ -1,5 +1,6 @@
 """Where training runs, and in what precision."""
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -22,7 +23,13 @@ class Device:
     @property
     def loader_workers(self) -> int:
         # On the CPU the network needs every core, and decoding is a small part of a step.
-        return min(12, usable_cores() - 1) if self.is_gpu else 0
+        return max(0, min(12, _own_cores() - 1)) if self.is_gpu else 0
+
+    def seed(self, seed: int) -> None:
+        """Quick enough for every step, which `torch.manual_seed` is not."""
+        torch.default_generator.manual_seed(seed)
+        if self.is_gpu:
+            torch.cuda.manual_seed(seed)
 
     def autocast(self) -> AbstractContextManager[object]:
         mixed = self.precision != torch.float32
@@ -35,20 +42,32 @@ class Device:
 
 def choose_device(name: str = "auto") -> Device:
     options = RuntimeOptions(device=name)
-    if len(options.per_device()) > 1:
-        raise RuntimeUnavailableError(f"Training runs on one GPU, not on {name}. Name one.")
+    if len(options.per_device()) > 1 or (":" in name and _processes_here() > 1):
+        raise RuntimeUnavailableError(
+            "For several GPUs, leave out --device and start one process for each: `torchrun "
+            "--nproc-per-node gpu -m fgvc_train ...`. CUDA_VISIBLE_DEVICES chooses among them."
+        )
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+        torch.set_num_threads(min(torch.get_num_threads(), _own_cores()))
         # Without these instructions bfloat16 is emulated, and slower than FP32.
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         return Device(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
-    if options.gpu_index >= torch.cuda.device_count():
+    index = options.gpu_index + int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
         cause = (
             f"torch {torch.__version__} was built without CUDA; install a CUDA build"
             if torch.version.cuda is None
             else f"torch sees {torch.cuda.device_count()} GPU(s); check the driver with nvidia-smi"
         )
-        raise RuntimeUnavailableError(f"{name} cannot be used: {cause}, or use --device cpu.")
-    torch.cuda.set_device(options.gpu_index)
+        raise RuntimeUnavailableError(f"cuda:{index} cannot be used: {cause}, or use --device cpu.")
+    torch.cuda.set_device(index)
     native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Device(torch.device("cuda", options.gpu_index), torch.bfloat16 if native else torch.half)
+    return Device(torch.device("cuda", index), torch.bfloat16 if native else torch.half)
+
+
+def _processes_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _own_cores() -> int:
+    return max(1, usable_cores() // _processes_here())

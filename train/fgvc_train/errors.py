@@ -13,3 +13,7 @@ class SettingsError(FgvcError):
 
 class RunError(FgvcError):
     """A run is missing, damaged, unfinished or in the way."""
+
+
+class DivergedError(RunError):
+    """The loss or the weights are no longer numbers."""

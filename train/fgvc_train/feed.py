@@ -1,6 +1,8 @@
 """Photos as batches on the training device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +12,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fgvc.errors import ImageError
-from fgvc_train.augment import plain_view, random_view
+from fgvc.images import decode
+from fgvc_train.augment import View, plain_view, random_view
 from fgvc_train.config import RunConfig
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import Split
 from fgvc_train.device import Device
+from fgvc_train.errors import DataError
+from fgvc_train.progress import progress_bar
 
 
 class Batch(NamedTuple):
@@ -25,10 +30,10 @@ class Batch(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """The photos of one batch. With a step they are augmented, the same way on every run."""
+    """The photos of one batch. With a key they are augmented, the same way on every run."""
 
     indices: Sequence[int]
-    step: int | None = None
+    key: tuple[int, ...] | None = None
 
 
 @dataclass
@@ -37,16 +42,25 @@ class Feed:
     config: RunConfig
     normalise: nn.Module
     device: Device
+    # Called before each plain batch. It may raise, to end a long pass.
+    may_go_on: Callable[[], None] = lambda: None
+    # The parts into which a batch is cut, to fit in memory.
+    slices: int = 1
 
     def labels(self, split: Split) -> list[int]:
         index = {label: position for position, label in enumerate(self.config.labels)}
         return [index[photo.label] for photo in self.photos.split(split)]
 
-    def plain(self, split: Split) -> Iterator[Batch]:
-        """A split in order, as the server would see it."""
-        count, size = len(self.photos.split(split)), self.config.recipe.batch_size
-        draws = [Draw(range(start, min(start + size, count))) for start in range(0, count, size)]
-        return self._load(split, draws, count)
+    def plain(self, split: Split, indices: Sequence[int] | None = None) -> Iterator[Batch]:
+        """A split, or some of it, in order and as the server would frame it."""
+        indices = range(len(self.photos.split(split))) if indices is None else indices
+        size = max(1, self.config.recipe.batch_size // self.slices)
+        draws = [Draw(indices[start : start + size]) for start in range(0, len(indices), size)]
+        with progress_bar() as bar:
+            batches = self._load(split, draws, len(indices))
+            for batch in bar.track(batches, len(draws), description=f"Viewing {split} photos"):
+                self.may_go_on()
+                yield batch
 
     def augmented(self, draws: Iterable[Draw]) -> Iterator[Batch]:
         return self._load(
@@ -60,15 +74,22 @@ class Feed:
             batch_size=None,
             # Starting the workers takes longer than decoding a few hundred photos.
             num_workers=self.device.loader_workers if views > 512 else 0,
+            worker_init_fn=_leave_process_group,
             pin_memory=self.device.is_gpu,
             # Its own generator: starting a loader must not advance the one that methods draw from.
             generator=torch.Generator(),
         )
         for loaded in loader:
             if isinstance(loaded, ImageError):
-                raise loaded
+                raise DataError(f"{loaded} It was readable when training began. Restore it.")
             pixels, *rest = (part.to(self.device.place, non_blocking=True) for part in loaded)
             yield Batch(self.normalise(pixels), *rest)
+
+
+def _leave_process_group(_: int) -> None:
+    """A signal to the whole group must not end the workers before training has saved."""
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
 
 
 @dataclass
@@ -79,18 +100,25 @@ class _Batches(Dataset[Any]):
     config: RunConfig
 
     def __getitem__(self, draw: Draw) -> tuple[Tensor, ...] | ImageError:
-        paths = [self.source.root / self.photos[index].path for index in draw.indices]
+        photos = [self.photos[index] for index in draw.indices]
+        random = None if draw.key is None else np.random.default_rng([self.config.seed, *draw.key])
         try:
-            if draw.step is None:
-                views = [plain_view(path, self.config.preprocessing) for path in paths]
-            else:
-                random = np.random.default_rng([self.config.seed, draw.step, 1])
-                views = [random_view(path, self.config, random) for path in paths]
+            views = [self._view(photo, random) for photo in photos]
         except ImageError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
+        sizes = np.array([[(*(photo.size or (np.nan, np.nan)), 1)] for photo in photos], np.float32)
         return (
             torch.from_numpy(np.stack([view.pixels for view in views])),
             torch.tensor([self.labels[index] for index in draw.indices]),
             torch.tensor(list(draw.indices)),
-            torch.from_numpy(np.stack([view.transform for view in views])),
+            torch.from_numpy(np.stack([view.transform for view in views]) / sizes),
         )
+
+    def _view(self, photo: Photo, random: np.random.Generator | None) -> View:
+        cache = self.config.cache
+        if photo.split != "train":
+            return plain_view(cache.served(self.source, photo))
+        source = cache.source(self.source, photo)
+        if random is None:
+            return plain_view(decode(source, cache.preprocessing.frame))
+        return random_view(source, self.config, random)

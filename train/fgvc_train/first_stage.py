@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.device import Device
+from fgvc_train.data import PhotoSet
 from fgvc_train.errors import RunError
 from fgvc_train.feed import Batch
+from fgvc_train.linear import spread_of
 from fgvc_train.loop import Trainer
 from fgvc_train.methods.base import Method, Tensors
 from fgvc_train.methods.baseline import Baseline
 from fgvc_train.run import Run, load_tensors
+from fgvc_train.workplace import Workplace
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +39,8 @@ class FirstStage(Baseline):
         self.to_teacher = nn.Linear(self.backbone.width, teacher(blank)["embedding"].shape[1])
         nn.init.eye_(self.to_teacher.weight)
 
-    def forward(self, images: Tensor) -> Tensors:
-        return super().forward(F.adaptive_avg_pool2d(images, self.backbone.size))
+    def pooled(self, images: Tensor) -> Tensor:
+        return super().pooled(F.adaptive_avg_pool2d(images, self.backbone.size))
 
     def losses(self, batch: Batch) -> Tensors:
         # The teacher knows its training photos by heart. Blends show where its borders lie.
@@ -51,27 +53,32 @@ class FirstStage(Baseline):
         pupil, target = ((x["logits"].float() / _TEMPERATURE).log_softmax(1) for x in (own, taught))
         logits = _TEMPERATURE**2 * F.kl_div(pupil, target, reduction="batchmean", log_target=True)
         wanted = taught["embedding"].float()
-        error = F.mse_loss(self.to_teacher(own["embedding"]).float(), wanted)
-        embedding = error / wanted.var(0, correction=0).mean().clamp_min(1e-6)
+        error = self.to_teacher(own["embedding"]).float() - wanted
+        embedding = error.square().sum(1).mean() / spread_of(wanted).square()
         loss = logits + _EMBEDDING_WEIGHT * embedding
         return {"loss": loss, "logits": logits, "embedding": embedding}
 
 
-def train_first_stage(run: Run, device: Device) -> None:
-    small = _first_stage_run(run)
-    if small.weights_file.is_file():
+def train_first_stage(run: Run, photos: PhotoSet, workplace: Workplace) -> None:
+    small, team = _first_stage_run(run), workplace.team
+    if team.ask_leader(small.weights_file.is_file):
         return
-    teacher = run.load_model()
-    teacher.to(device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    teacher = team.ask_leader(run.load_model)
+    teacher.to(workplace.device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.manual_seed(run.config.seed)
     model = FirstStage(teacher)
     logger.info("Teaching the cascade's first stage, at %d px.", model.backbone.size)
-    small.folder.mkdir(exist_ok=True)
-    Trainer(small, model, run.photos(), device).train()
+    team.ask_leader(lambda: small.folder.mkdir(exist_ok=True))
+    Trainer(small, model, photos, workplace).train()
 
 
 def load_first_stage(run: Run, teacher: Method) -> FirstStage:
     weights = _first_stage_run(run).weights_file
+    if run.config.imported_from:
+        raise RunError(
+            f"The run in {run.folder} was imported, and a first stage must be trained. Start a new "
+            "run from it with fgvc-train --init and --cascade."
+        )
     if not weights.is_file():
         raise RunError(
             f"The run in {run.folder} has no first stage for a cascade. Repeat its fgvc-train "
@@ -83,4 +90,6 @@ def load_first_stage(run: Run, teacher: Method) -> FirstStage:
 
 
 def _first_stage_run(run: Run) -> Run:
-    return Run(run.folder / "small", run.config)
+    recipe = run.config.recipe
+    recipe = recipe.model_copy(update={"epochs": recipe.first_stage_epochs or recipe.epochs})
+    return Run(run.folder / "small", run.config.model_copy(update={"recipe": recipe}))

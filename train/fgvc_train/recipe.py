@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from fgvc.files import Record
-from fgvc.framing import Resize
+from fgvc.framing import Preprocessing, Resize
+from fgvc_train.data.cache import PhotoCache
 
 _Zoom = Annotated[float, Field(ge=0.1, le=4)]
 
@@ -15,16 +16,26 @@ class Recipe(Record):
     """The defaults are what most of the papers share. `--set` changes any field."""
 
     epochs: int = Field(ge=1)
+    # For the cascade's first stage. By default, as many again.
+    first_stage_epochs: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=16, ge=2)
     optimizer: Literal["sgd", "adamw"] = "sgd"
     # Of the backbones. New layers learn `head_lr_factor` times as fast.
     lr: float = Field(gt=0, allow_inf_nan=False)
     head_lr_factor: float = Field(default=10, gt=0)
+    # Of a backbone's first layer, against its last. Those between them lie geometrically between.
+    first_lr_factor: float = Field(default=1, gt=0, le=1)
+    # The share of a backbone's depth, from its input on, that does not learn at all.
+    frozen: float = Field(default=0, ge=0, le=1)
+    # Fit the head on the frozen backbone before the first step.
+    warm_start: bool = False
     weight_decay: float = Field(default=0, ge=0)
     # Shares of a phase. The rate falls to a tenth at each of `lr_steps`; with none, as a cosine.
     warmup: float = Field(default=0, ge=0, lt=1)
     lr_steps: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()
     label_smoothing: float = Field(default=0, ge=0, lt=1)
+    # Count every class alike, however few photos it has.
+    balance: bool = False
 
     resize: Resize = "squash"
     crop_fraction: float = Field(default=448 / 512, gt=0, le=1)
@@ -49,18 +60,6 @@ class Recipe(Record):
             return 0.1 ** sum(progress >= step for step in self.lr_steps)
         return (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
 
-
-def auto_recipe(batch_normalised: bool) -> Recipe:
-    """Networks with layer norms, such as ConvNeXt and ViT, lose their features at higher rates."""
-    return Recipe(
-        epochs=30,
-        optimizer="adamw",
-        lr=2e-4 if batch_normalised else 2e-5,
-        head_lr_factor=10 if batch_normalised else 100,
-        weight_decay=0.05,
-        warmup=0.1,
-        label_smoothing=0.1,
-        resize="crop",
-        zoom=(0.7, 1.15),
-        rotation=10,
-    )
+    def cache(self, size: int) -> PhotoCache:
+        served = Preprocessing(size=size, resize=self.resize, crop_fraction=self.crop_fraction)
+        return PhotoCache(served, self.zoom[0])

@@ -1,11 +1,4 @@
-"""A run's folder.
-
-run.json                  the configuration
-photos.json               each photo's path, label and split
-checkpoint.safetensors    while training: the weights, the optimisers' state and the step
-history.json              losses and validation accuracy per epoch
-model.safetensors         once finished: the training model's weights
-"""
+"""A run's folder. docs/training.md lists its files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,15 +10,18 @@ from torch import Tensor
 
 from fgvc.errors import invalid_fields
 from fgvc.files import read_versioned, write_atomically, write_record
+from fgvc.tables import write_csv
 from fgvc_train.backbone import create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet
+from fgvc_train.data.photos import Skipped
 from fgvc_train.errors import RunError
 from fgvc_train.methods import method_class
 from fgvc_train.methods.base import Method
 
 CONFIG_FILE = "run.json"
 WEIGHTS_FILE = "model.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,8 +32,11 @@ class Run:
     @classmethod
     def create(cls, folder: Path, config: RunConfig, photos: PhotoSet) -> "Run":
         folder.mkdir(parents=True, exist_ok=True)
-        write_record(folder / CONFIG_FILE, config)
+        newest = RunConfig.model_fields["format_version"].default
+        write_record(folder / CONFIG_FILE, config.model_copy(update={"format_version": newest}))
         write_atomically(folder / "photos.json", photos.model_dump_json().encode())
+        if photos.skipped:
+            write_csv(folder / "skipped.csv", Skipped._fields, photos.skipped)
         return cls(folder, config)
 
     @classmethod
@@ -55,7 +54,7 @@ class Run:
 
     @property
     def checkpoint_file(self) -> Path:
-        return self.folder / "checkpoint.safetensors"
+        return self.folder / CHECKPOINT_FILE
 
     @property
     def history_file(self) -> Path:
@@ -68,16 +67,19 @@ class Run:
         except ValidationError as error:
             raise RunError(f"{path} is damaged ({invalid_fields(error)}). Restore it.") from error
 
-    def load_model(self) -> Method:
-        """The finished training model, on the CPU and in eval mode."""
+    def finished_weights(self) -> Path:
         if not self.weights_file.is_file():
             raise RunError(
                 f"The run in {self.folder} has not finished. Repeat its fgvc-train command with "
                 "--resume."
             )
-        config = self.config
+        return self.weights_file
+
+    def load_model(self) -> Method:
+        """The finished training model, on the CPU and in eval mode."""
+        config, weights = self.config, self.finished_weights()
         model = method_class(config.method)(config, create_backbone(config.backbone, config.size))
-        model.load_state_dict(load_tensors(self.weights_file)[0])
+        model.load_state_dict(load_tensors(weights)[0])
         return model.eval().requires_grad_(False)
 
 

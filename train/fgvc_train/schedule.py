@@ -46,15 +46,20 @@ def create_optimizer(phase: Phase, recipe: Recipe) -> torch.optim.Optimizer:
     trained = nn.ModuleList(phase.modules)
     if phase.adam_lr is not None:
         return torch.optim.Adam(trained.parameters(), phase.adam_lr)
-    pretrained = {
-        weight
+    depths = {
+        weight: depth
         for module in trained.modules()
         if isinstance(module, Backbone)
-        for weight in module.parameters()
+        for weight, depth in module.depths().items()
     }
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for weight in trained.parameters():
-        lr = recipe.lr if weight in pretrained else recipe.lr * recipe.head_lr_factor
+        if weight not in depths:
+            lr = recipe.lr * recipe.head_lr_factor
+        elif depths[weight] < recipe.frozen:
+            continue
+        else:
+            lr = recipe.lr * recipe.first_lr_factor ** (1 - depths[weight])
         # The papers' SGD decays everything; AdamW customarily spares biases and norms.
         decay = recipe.weight_decay if recipe.optimizer == "sgd" or weight.ndim > 1 else 0
         groups.setdefault((lr, decay), []).append(weight)

@@ -1,164 +1,176 @@
-"""From a request, as the command line makes it, to a finished run."""
+"""From a request to a finished run."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from pydantic import ValidationError
-from torch import nn
 
-from fgvc.errors import invalid_fields
-from fgvc.files import sha256
-from fgvc.framing import Preprocessing
+from fgvc_train import auto
 from fgvc_train.backbone import PRETRAINED, RANDOM, Backbone, create_backbone
 from fgvc_train.config import RunConfig
-from fgvc_train.data import PhotoSet, prepare_photos
-from fgvc_train.device import Device, choose_device
+from fgvc_train.data import PhotoSet, prepare_photos, reopen_photos
+from fgvc_train.data.findings import report_photos, some
+from fgvc_train.device import choose_device
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.first_stage import train_first_stage
 from fgvc_train.loop import Trainer
 from fgvc_train.methods import method_class, method_name
-from fgvc_train.recipe import Recipe, auto_recipe
-from fgvc_train.run import CONFIG_FILE, WEIGHTS_FILE, Run
+from fgvc_train.methods.base import Method
+from fgvc_train.methods.branches import copy_weights
+from fgvc_train.request import TrainingRequest, check_size, require_same_settings, resolve_settings
+from fgvc_train.run import Run
+from fgvc_train.run_folder import Stage, claim, stage_of
+from fgvc_train.team import assemble
+from fgvc_train.workplace import Workplace
 
 logger = logging.getLogger(__name__)
 
-_LABELS_SHOWN = 4
 
-
-@dataclass(frozen=True)
-class TrainingRequest:
-    method: str
-    data: Path
-    out: Path
-    backbone: str
-    size: int
-    weights: str = PRETRAINED
-    recipe: str = "auto"
-    # Fields of the recipe, or of the method's settings.
-    changes: Mapping[str, Any] = field(default_factory=dict)
-    seed: int = 0
-    device: str = "auto"
-    resume: bool = False
-    cascade: bool = False
+class _Start(NamedTuple):
+    config: RunConfig
+    photos: PhotoSet
+    backbone: Backbone
 
 
 def train(request: TrainingRequest) -> Run:
-    method, out = method_name(request.method), request.out
-    resuming = request.resume and (out / CONFIG_FILE).is_file()
-    if not resuming and out.exists() and (out.is_file() or any(out.iterdir())):
-        unfinished = (out / CONFIG_FILE).exists() and not (out / WEIGHTS_FILE).exists()
-        remedy = "Continue it with --resume, or choose" if unfinished else "Choose"
-        raise RunError(f"{out} is in use and will not be overwritten. {remedy} another --out.")
-    _check_size(request.size)
     device = choose_device(request.device)
-    torch.manual_seed(request.seed)
-    backbone = create_backbone(request.backbone, request.size, request.weights)
-    if request.cascade:
-        with torch.random.fork_rng([]):  # The full model must not depend on this flag.
-            backbone.halved()  # A size that is too small must not show only after training.
-    recipe, settings = resolve_settings(method, backbone, request.recipe, request.changes)
-    photos = prepare_photos(request.data, recipe.val_fraction, request.seed)
-    config = RunConfig(
-        method=method,
-        backbone=request.backbone,
-        weights=request.weights
-        if request.weights in (PRETRAINED, RANDOM)
-        else sha256(Path(request.weights)),
-        size=request.size,
-        labels=photos.labels,
-        parts=photos.parts,
-        seed=request.seed,
-        recipe=recipe,
-        settings=settings,
-    )
-    # Built before the folder is, so that settings which do not fit leave nothing behind.
-    model = method_class(method)(config, backbone)
-    run = _reopen(out, config, photos) if resuming else Run.create(out, config, photos)
-    try:
-        if run.weights_file.is_file():
-            logger.info("The model in %s has already been trained.", out)
-        else:
-            _describe(config, photos, device)
-            Trainer(run, model, photos, device).train()
-        del model, backbone  # The first stage needs the GPU's memory.
+    team = assemble(device.place)
+    workplace = Workplace(device, team, request.accumulate)
+    with ExitStack() as claimed:
+        stage = team.ask_leader(partial(stage_of, request.out, request.resume))
+        begin = partial(_reopen, stage=stage) if stage else partial(_begin, workplace=workplace)
+        config, photos, backbone = team.ask_leader(partial(begin, request))
         if request.cascade:
-            train_first_stage(run, device)
-    except KeyboardInterrupt:
-        logger.warning("Stopped. Repeat the command with --resume to go on from the last epoch.")
-        raise
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"The GPU ran out of memory at a batch size of {recipe.batch_size}. Free it and use "
-            "--resume, or train in a new folder with a lower --batch-size or --size."
-        ) from error
+            backbone.halved()  # A size that is too small must not show only after training.
+        # Built before the folder is, so that settings which do not fit leave nothing behind.
+        torch.manual_seed(config.seed)
+        model = method_class(config.method)(config, backbone)
+        model.require_slices(workplace.slices)
+        team.ask_each(partial(_require_present, photos))
+
+        def create() -> Run:
+            claimed.enter_context(claim(request.out, request.resume, stage))
+            return Run.create(request.out, config, photos)
+
+        run = team.ask_leader(create)
+        try:
+            if stage == Stage.FINISHED:
+                logger.info("The model in %s has already been trained.", run.folder)
+            else:
+                _describe(model, photos, workplace)
+                Trainer(run, model, photos, workplace).train()
+            del model, backbone  # The first stage needs the GPU's memory.
+            if request.cascade:
+                train_first_stage(run, photos, workplace)
+        except KeyboardInterrupt:
+            logger.warning("Stopped. Repeat the command with --resume to go on.")
+            raise
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"The GPU ran out of memory at {config.recipe.batch_size // workplace.slices} "
+                "photos a pass. Repeat the command with --resume --accumulate "
+                f"{2 * request.accumulate}, which halves that and keeps the batch size."
+            ) from error
+        except OSError as error:
+            raise RunError(
+                f"Training in {run.folder} stopped: {error}. Its last checkpoint is whole. Mend "
+                "that, and repeat the command with --resume."
+            ) from error
     return run
 
 
-def _describe(config: RunConfig, photos: PhotoSet, device: Device) -> None:
-    counts = (len(photos.split(split)) for split in ("train", "val", "test"))
-    logger.info("%d training, %d validation and %d test photos.", *counts)
-    more = ", ..." if len(config.labels) > _LABELS_SHOWN else "."
-    logger.info(
-        "%d classes: %s%s", len(config.labels), ", ".join(config.labels[:_LABELS_SHOWN]), more
-    )
-    recipe = config.recipe
-    logger.info(
-        "Training %s with %s at %d px on %s: %d epochs of %s at a rate of %g.",
-        *(config.method, config.backbone, config.size, device),
-        *(recipe.epochs, recipe.optimizer, recipe.lr),
-    )
-
-
-def resolve_settings(
-    method: str, backbone: Backbone, recipe_name: str, changes: Mapping[str, Any]
-) -> tuple[Recipe, dict[str, Any]]:
-    """The recipe and the method's settings, with `changes` applied to whichever they belong to."""
-    kind = method_class(method)
-    if recipe_name == "paper":
-        chosen = kind.paper_recipe.model_dump() | dict(changes)
+def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
+    method, origin, seed = method_name(request.method), request.origin(), request.seed or 0
+    kind, on_gpu = method_class(method), workplace.device.is_gpu
+    earlier = Run.open(request.init) if request.init else None
+    if earlier:
+        name, size = earlier.config.backbone, earlier.config.size
+        if request.backbone not in (None, name):
+            raise SettingsError(f"The run in {earlier.folder} has {name}. Leave out --backbone.")
+    elif request.recipe == "paper":
+        name, size = auto.PAPER_BACKBONE, auto.PAPER_SIZE
     else:
-        batch_normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in backbone.modules())
-        chosen = {**auto_recipe(batch_normalised).model_dump(), **kind.auto_changes, **changes}
-    known = [*kind.Settings.model_fields, *Recipe.model_fields]
-    if unknown := chosen.keys() - set(known):
-        raise SettingsError(
-            f"{method} has no setting {', '.join(sorted(unknown))}. It has: {', '.join(known)}."
+        name, size = auto.BACKBONE, auto.auto_size(on_gpu)
+    name, size = request.backbone or name, size if request.size is None else request.size
+    check_size(size)
+    backbone = _first_backbone(request, name, size, seed)
+
+    if request.recipe == "paper":
+        defaults = kind.paper_recipe.model_dump()
+    else:
+        defaults = auto.auto_settings(kind, backbone, origin != RANDOM, workplace.team.size)
+    if earlier:
+        defaults["warm_start"] = True
+    recipe, settings = resolve_settings(method, defaults, request.changes)
+    spent = {photo.digest for photo in earlier.photos().split("train")} if earlier else ()
+    photos = prepare_photos(request.data, recipe.val_fraction, seed, recipe.cache(size), spent)
+    if request.recipe != "paper":
+        count = len(photos.split("train"))
+        recipe = auto.auto_lengths(recipe, request.changes, count, origin != RANDOM, on_gpu)
+    if earlier:
+        _compare_classes(earlier, photos)
+    config = RunConfig(
+        method=method,
+        backbone=name,
+        weights=origin,
+        size=size,
+        labels=photos.labels,
+        parts=photos.parts,
+        seed=seed,
+        recipe=recipe,
+        settings=settings,
+    )
+    return _Start(config, photos, backbone)
+
+
+def _reopen(request: TrainingRequest, stage: Stage) -> _Start:
+    run, unbegun = Run.open(request.out), stage == Stage.CONFIGURED
+    config = run.config
+    require_same_settings(request, config, needs_origin=unbegun)
+    photos = reopen_photos(request.data, run.photos(), config.cache)
+    if unbegun:
+        backbone = _first_backbone(request, config.backbone, config.size, config.seed)
+    else:
+        backbone = create_backbone(config.backbone, config.size)
+    return _Start(config, photos, backbone)
+
+
+def _first_backbone(request: TrainingRequest, name: str, size: int, seed: int) -> Backbone:
+    torch.manual_seed(seed)
+    if not request.init:
+        return create_backbone(name, size, request.weights or PRETRAINED)
+    backbone = create_backbone(name, size)
+    copy_weights(Run.open(request.init).load_model().backbone, backbone)
+    return backbone
+
+
+def _compare_classes(earlier: Run, photos: PhotoSet) -> None:
+    before, now = set(earlier.config.labels), set(photos.labels)
+    logger.info("Starting from the backbone of %s.", earlier.folder)
+    if added := sorted(now - before):
+        logger.info("%d new class(es): %s.", len(added), some(added))
+    if lost := sorted(before - now):
+        logger.warning(
+            "%d of its classes have no photos here, so the new model will not know them: %s.",
+            *(len(lost), some(lost)),
         )
-    own = {key: chosen.pop(key) for key in kind.Settings.model_fields if key in chosen}
-    try:
-        return Recipe(**chosen), kind.Settings(**own).model_dump(mode="json")
-    except ValidationError as error:
-        raise SettingsError(f"Invalid setting. {invalid_fields(error)}.") from error
 
 
-def _check_size(size: int) -> None:
-    try:
-        Preprocessing(size=size)
-    except ValidationError as error:
-        raise SettingsError(f"Invalid setting. {invalid_fields(error)}.") from error
+def _require_present(photos: PhotoSet) -> None:
+    if not (path := photos.root / photos.photos[-1].path).is_file():
+        raise RunError(f"{path} is missing here. Give every machine the photos at the same path.")
 
 
-def _reopen(out: Path, config: RunConfig, photos: PhotoSet) -> Run:
-    run = Run.open(out)
-    before, now = _flat(run.config), _flat(config)
-    if changed := [f"{key} was {before[key]}" for key in before if before[key] != now.get(key)]:
-        raise RunError(
-            f"The run in {out} began with other settings: {', '.join(changed)}. Repeat its "
-            "command with --resume, or train in a new folder."
-        )
-    if run.photos().photos != photos.photos:
-        raise RunError(
-            f"The photos in {photos.root} are not those that the run in {out} began with. "
-            "Restore them, or train in a new folder."
-        )
-    return Run.create(out, config, photos)  # The photos' folder may have moved.
-
-
-def _flat(config: RunConfig) -> dict[str, Any]:
-    fields = config.model_dump(mode="json", exclude={"labels", "parts"})  # These follow the photos.
-    recipe, settings = fields.pop("recipe"), fields.pop("settings")
-    return {**fields, **recipe, **settings}
+def _describe(model: Method, photos: PhotoSet, workplace: Workplace) -> None:
+    config, recipe, processes = model.config, model.config.recipe, workplace.team.size
+    report_photos(photos, recipe.balance)
+    logger.info(
+        "Training %s with %s at %d px on %s%s: "
+        "%d epoch(s) of %s at a rate of %g, in batches of %d%s.",
+        *(config.method, config.backbone, config.size, workplace.device),
+        f", in {processes} processes" if processes > 1 else "",
+        *(recipe.epochs, recipe.optimizer, recipe.lr, recipe.batch_size),
+        f", with the first {recipe.frozen:.0%} of the backbone frozen" if recipe.frozen else "",
+    )

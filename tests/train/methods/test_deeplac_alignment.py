@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
+from fgvc.images import decode
 from fgvc_train.augment import plain_view, random_view
 from fgvc_train.methods.deeplac.boxes import into_photo, into_view
 from fgvc_train.methods.deeplac.information import MutualInformation, standardise
@@ -133,10 +134,10 @@ def test_a_box_follows_its_pixels_through_the_augmentation_and_back():
     photo = Image.new("RGB", (300, 200))
     photo.paste("red", (120, 70, 170, 130))
     views = [random_view(photo, config, np.random.default_rng(seed)) for seed in range(6)]
-    for pixels, transform in [*views, plain_view(photo, config.preprocessing)]:
+    for pixels, transform in [*views, plain_view(decode(photo, config.preprocessing.frame))]:
         rows, columns = np.nonzero(pixels[..., 0] > 160)
         drawn = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-        transforms = torch.from_numpy(transform).unsqueeze(0)
+        transforms = torch.from_numpy(transform).unsqueeze(0) / torch.tensor([300, 200, 1])
         in_view = into_view(box, transforms)
         np.testing.assert_allclose(SIZE * in_view[0, 0].numpy(), drawn, atol=1.5)
     torch.testing.assert_close(into_photo(in_view, transforms), box)

@@ -1,40 +1,95 @@
 """Labelled photos on disk: recognising their layout, checking them, and splitting them."""
 
-from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
-from fgvc_train.data import cub, folders
+from fgvc_train.data import folders, listing
+from fgvc_train.data.cache import PhotoCache
+from fgvc_train.data.findings import report_skipped, some
+from fgvc_train.data.official import read_official
 from fgvc_train.data.parts_csv import with_listed_parts
-from fgvc_train.data.photos import Photo, PhotoSet
+from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.data.screening import screen
 from fgvc_train.data.split import hold_out, without_leaks
 from fgvc_train.errors import DataError
 
-__all__ = ["Photo", "PhotoSet", "find_photos", "prepare_photos"]
+__all__ = ["Photo", "PhotoSet", "find_photos", "only_classes", "prepare_photos", "reopen_photos"]
+
+_LAYOUTS = (
+    "Put each class's photos in a folder, as DIR/CLASS/photo.jpg, or name a CSV of path,label."
+)
 
 
-def find_photos(root: Path) -> PhotoSet:
-    """All that `root` lists or holds, unchecked and with the splits that it came with."""
-    if not root.is_dir():
-        cause = "is not a folder" if root.exists() else "does not exist"
-        raise DataError(f"{root} {cause}. Name a folder that holds one folder of photos per class.")
-    root = root.resolve()
-    photos = (cub if cub.recognises(root) else folders).read(root)
-    return PhotoSet(root=root, photos=with_listed_parts(root, photos))
+def find_photos(data: Path) -> PhotoSet:
+    """All that `data` lists or holds, unchecked and with the splits that it came with."""
+    if not data.exists():
+        raise DataError(f"{data} does not exist. {_LAYOUTS}")
+    if data.is_dir():
+        found = read_official(data.resolve()) or folders.read(data.resolve())
+    else:
+        found = listing.read(data.parent.resolve() / data.name)
+    return found.holding(with_listed_parts(found.root, found.photos))
 
 
-def prepare_photos(root: Path, val_fraction: float, seed: int) -> PhotoSet:
-    """The readable photos under `root`, with a validation split."""
-    found = screen(find_photos(root))
+def prepare_photos(
+    data: Path,
+    val_fraction: float,
+    seed: int,
+    cache: PhotoCache | None = None,
+    spent: Collection[str] = (),
+) -> PhotoSet:
+    """The readable photos, with a validation split that holds none of the digests `spent`."""
+    found = screen(find_photos(data), cache)
+    if found.photos and not found.labels:
+        raise DataError(
+            f"{data} has validation or test photos, but no train folder or split with readable "
+            "photos. Add one, or name the folder that holds the class folders."
+        )
     if len(found.labels) < 2:
+        report_skipped(found.skipped)
         raise DataError(
-            f"Training needs two classes or more, but {root} has {len(found.labels)} with "
-            "readable photos. Put each class's photos in its own folder, as in DIR/CLASS/photo.jpg."
+            f"Training needs two classes or more, but {data} has {len(found.labels)} with "
+            f"readable photos. {_LAYOUTS}"
         )
-    if strangers := Counter(p.label for p in found.photos).keys() - set(found.labels):
+    found = without_leaks(only_classes(found, found.labels), spent)
+    return found if found.split("val") else hold_out(found, val_fraction, seed, spent)
+
+
+def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
+    """The photos that a run began with, in its split, from wherever they are now."""
+    found = screen(find_photos(data), cache)
+    now = {(photo.path, photo.label, photo.digest): photo for photo in found.photos}
+    kept, changes = [], []
+    for photo in before.photos:
+        twin = now.get((photo.path, photo.label, photo.digest))
+        if twin and twin.parts == photo.parts and (twin.split == "test") == (photo.split == "test"):
+            kept.append(twin.model_copy(update={"split": photo.split}))
+        else:
+            changes.append(photo.path)
+    known = {*changes, *(photo.path for photo in kept)}
+    added = [photo.path for photo in found.split("train") if photo.path not in known]
+    if changes or added:
+        differences = {"Gone or changed": changes, "New": added}
         raise DataError(
-            f"These classes have validation or test photos but no training photos: "
-            f"{', '.join(sorted(strangers))}. Give their folders the same names as in train/."
+            f"The photos in {data} are not those that the run began with. "
+            + "".join(f"{kind}: {some(paths)}. " for kind, paths in differences.items() if paths)
+            + "Restore them, or train in a new folder."
         )
-    found = without_leaks(found)
-    return found if found.split("val") else hold_out(found, val_fraction, seed)
+    return PhotoSet.of(found.root, kept, found.banner)
+
+
+def only_classes(found: PhotoSet, labels: Collection[str]) -> PhotoSet:
+    """Skips the photos of other classes, unless one of those looks like a misspelling."""
+    known, spellings = set(labels), {listing.loosely(label): label for label in labels}
+    for stranger in sorted({photo.label for photo in found.photos} - known):
+        if twin := spellings.get(listing.loosely(stranger)):
+            raise DataError(
+                f"The class '{stranger}' has no training photos, but '{twin}' has. If they are "
+                "one class, spell it alike everywhere."
+            )
+    return found.holding(
+        photo
+        if photo.label in known
+        else Skipped(photo.path, f"Its class, {photo.label}, has no training photos.")
+        for photo in found.photos
+    )

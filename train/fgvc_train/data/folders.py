@@ -1,86 +1,81 @@
 """Class folders: `CLASS/**/photo`, directly or below `train/`, `val/` and `test/`."""
 
-import logging
 import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from PIL import Image
+from fgvc_train.data.photos import SPLIT_NAMES, Photo, PhotoSet, Skipped, Split
 
-from fgvc_train.data.photos import Photo, Split
-from fgvc_train.errors import DataError
+_LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
-logger = logging.getLogger(__name__)
-
-_SPLIT_NAMES: dict[str, Split] = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-_LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+Found = Iterator[Photo | Skipped]
 
 
-def read(root: Path) -> tuple[Photo, ...]:
-    folders = _subfolders(root)
-    splits = {folder: _SPLIT_NAMES.get(folder.name.lower()) for folder in folders}
-    if "train" not in splits.values():
-        if folders and all(splits.values()):
-            raise DataError(
-                f"{root} has {' and '.join(folder.name for folder in folders)} but no train "
-                "folder. Add one, or name the folder that holds the class folders."
-            )
-        return tuple(_classes(root, root, "train"))
-    if others := [folder.name for folder, split in splits.items() if split is None]:
-        logger.warning("Left out, as not in train/, val/ or test/: %s", ", ".join(others))
-    return tuple(
-        photo
-        for folder, split in splits.items()
-        if split
-        for photo in _classes(root, folder, split)
-    )
+def read(root: Path) -> PhotoSet:
+    folders = [entry.name for entry in _entries(root) if entry.is_dir() and _is_visible(entry.name)]
+    splits = {name: split for name in folders if (split := SPLIT_NAMES.get(name.lower()))}
+    if "train" in splits.values() or (folders and len(splits) == len(folders)):
+        return PhotoSet.of(root, _splits(root, splits))
+    return PhotoSet.of(root, _classes(root, "", "train"))
 
 
-def _classes(root: Path, parent: Path, split: Split) -> Iterator[Photo]:
-    suffixes = Image.registered_extensions()
-    if loose := [p.name for p in _visible(parent) if p.is_file() and p.suffix.lower() in suffixes]:
-        logger.warning(
-            "Left out, as in no class's folder: %d photo(s) such as %s",
-            len(loose),
-            parent / loose[0],
-        )
-    for folder in _subfolders(parent):
-        # macOS stores accents as separate characters; the same name must be the same class.
-        label = unicodedata.normalize("NFC", folder.name)
-        paths = list(_files(folder, ancestors=frozenset({root})))
-        if not paths:
-            logger.warning("Left out, as it is empty: %s", folder)
-        for path in paths:
-            relative = path.relative_to(root).as_posix()
-            if relative != relative.encode(errors="replace").decode():
-                raise DataError(f"The name {os.fsencode(path)!r} is not UTF-8. Rename it.")
-            yield Photo(path=relative, label=label, split=split)
+def _splits(root: Path, splits: dict[str, Split]) -> Found:
+    for entry in _entries(root):
+        if entry.name in splits:
+            yield from _classes(root, f"{entry.name}/", splits[entry.name])
+        elif entry.is_dir() and _is_visible(entry.name):
+            yield Skipped(_printable(entry.name), "It is not in train/, val/ or test/.")
 
 
-def _files(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+def _classes(root: Path, parent: str, split: Split) -> Found:
+    for entry in _entries(root / parent):
+        path = parent + entry.name
+        if not _is_visible(entry.name):
+            yield _hidden(path)
+        elif entry.is_dir():
+            # macOS stores accents as separate characters; the same name must be the same class.
+            label = unicodedata.normalize("NFC", entry.name)
+            found = list(_files(root, path, label, split, frozenset({root})))
+            yield from found or [Skipped(_printable(path), "The folder is empty.")]
+        elif entry.name.lower() != "parts.csv":
+            yield Skipped(_printable(path), "It is in no class's folder.")
+
+
+def _files(root: Path, folder: str, label: str, split: Split, ancestors: frozenset[Path]) -> Found:
     """Follows links, but not round in a circle."""
-    real = folder.resolve()
-    if real not in ancestors:
-        for entry in _visible(folder):
-            yield from _files(entry, ancestors | {real}) if entry.is_dir() else [entry]
+    real = (root / folder).resolve()
+    if real in ancestors:
+        return
+    try:
+        entries = _entries(real)
+    except OSError as error:
+        yield Skipped(_printable(folder), f"The folder cannot be read: {error.strerror}.")
+        return
+    for entry in entries:
+        path = f"{folder}/{entry.name}"
+        if not _is_visible(entry.name):
+            yield _hidden(path)
+        elif entry.is_dir():
+            yield from _files(root, path, label, split, ancestors | {real})
+        elif path != _printable(path):
+            yield Skipped(_printable(path), "Its name is not UTF-8. Rename it.")
+        else:
+            yield Photo(path=path, label=label, split=split)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in _visible(folder) if entry.is_dir()]
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted(entries, key=lambda entry: entry.name)
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(
-        entry
-        for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name.lower() not in _LEFT_BY_SYSTEMS
-    )
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _LEFT_BY_SYSTEMS
+
+
+def _hidden(path: str) -> Skipped:
+    return Skipped(_printable(path), "It is hidden, or the system's own.")
+
+
+def _printable(path: str) -> str:
+    return path.encode(errors="replace").decode()

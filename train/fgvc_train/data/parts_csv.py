@@ -9,7 +9,7 @@ part, or all. Part names are read in lower case.
 
 import unicodedata
 from collections import defaultdict
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from fgvc_train.data.photos import Box, Photo
 from fgvc_train.data.spreadsheet import Row, read_rows
@@ -56,8 +56,7 @@ def _folded(text: str) -> str:
 
 
 def _photo_path(row: Row, root: Path, spellings: dict[str, list[str]]) -> str:
-    written = PurePosixPath(row.cells["path"].replace("\\", "/"))
-    path = str(written.relative_to(root) if written.is_relative_to(root) else written)
+    path = row.path("path")
     matches = spellings.get(_folded(path), [])
     if path in matches:
         return path
@@ -65,8 +64,8 @@ def _photo_path(row: Row, root: Path, spellings: dict[str, list[str]]) -> str:
         raise row.error(f"'{path}' could be {' or '.join(matches)}. Spell it as the file is.")
     if not matches:
         raise row.error(
-            f"there is no photo '{path}' in a class folder. Write its path from {root} on, or "
-            "remove the row."
+            f"there is no photo '{path}' among the labelled ones. Write its path from {root} on, "
+            "or remove the row."
         )
     return matches[0]
 

@@ -1,31 +1,59 @@
 """A data set as a list of labelled files."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field
 
 from fgvc.files import Record
+from fgvc.framing import Frame
+from fgvc.images import ImageSource, decode
 
 Split = Literal["train", "val", "test"]
 # x1, y1, x2, y2 in pixels of the upright photo
 Box = tuple[float, float, float, float]
 
+SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
 
 class Photo(Record):
-    path: str  # from the set's root, with forward slashes
+    path: str  # from the set's root unless it is absolute, with forward slashes
     label: str
     split: Split = "train"
-    # Of the file's content, once it has been read: copies of one photo share it.
+    # Once it has been read: a hash that copies of the file share, and its upright width and height.
     digest: str = ""
+    size: tuple[int, int] | None = None
     # Where the data set marks them: the whole subject, and named parts of it.
     box: Box | None = None
     parts: dict[str, Box] = {}  # noqa: RUF012  (pydantic copies it)
 
 
+class Skipped(NamedTuple):
+    path: str
+    reason: str
+
+
 class PhotoSet(Record):
     root: Path
     photos: tuple[Photo, ...]
+    # Rows of pixels at the bottom of every photo that are no part of it.
+    banner: int = 0
+    skipped: tuple[Skipped, ...] = Field(default=(), exclude=True)
+
+    @classmethod
+    def of(cls, root: Path, found: Iterable[Photo | Skipped], banner: int = 0) -> Self:
+        return cls(root=root, photos=(), banner=banner).holding(found)
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -40,5 +68,30 @@ class PhotoSet(Record):
     def split(self, name: Split) -> list[Photo]:
         return [photo for photo in self.photos if photo.split == name]
 
-    def holding(self, photos: Iterable[Photo]) -> Self:
-        return type(self)(root=self.root, photos=tuple(photos))
+    def holding(self, found: Iterable[Photo | Skipped]) -> Self:
+        """Other photos in place of its own. What was skipped adds up."""
+        found = list(found)
+        return type(self)(
+            root=self.root,
+            photos=tuple(entry for entry in found if isinstance(entry, Photo)),
+            banner=self.banner,
+            skipped=(*self.skipped, *(entry for entry in found if isinstance(entry, Skipped))),
+        )
+
+    def spread(self, most: int) -> Self:
+        """At most so many, taken from each class in turn."""
+        seen: Counter[str] = Counter()
+
+        def turn(photo: Photo) -> int:
+            seen[photo.label] += 1
+            return seen[photo.label]
+
+        return self.holding(sorted(self.photos, key=turn)[:most])
+
+    def source(self, photo: Photo) -> ImageSource:
+        def above_banner(width: int, height: int) -> Frame:
+            height = max(1, height - self.banner)
+            return Frame(0, 0, width, height, width, height)
+
+        path = self.root / photo.path
+        return decode(path, above_banner).pixels if self.banner else path

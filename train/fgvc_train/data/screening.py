@@ -1,57 +1,50 @@
 """Reading every photo once before training, so that a broken one cannot stop it later."""
 
-import logging
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import chain
 
 from fgvc.errors import ImageError
 from fgvc.files import sha256
-from fgvc.framing import Preprocessing
-from fgvc.images import decode
+from fgvc.images import decode, require_image
 from fgvc.machine import usable_cores
-from fgvc_train.data.photos import Box, Photo, PhotoSet
+from fgvc.parallel import chunks, map_ahead
+from fgvc_train.data.cache import THUMBNAIL, PhotoCache
+from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.progress import progress_bar
 
-logger = logging.getLogger(__name__)
-
-_THUMBNAIL = Preprocessing(size=16)
-
-
-def screen(found: PhotoSet) -> PhotoSet:
-    """The photos that decode, with their digests and with their parts clipped to them.
-
-    The others are listed with the reason.
-    """
-    readable = []
-    with ThreadPoolExecutor(usable_cores()) as pool, progress_bar() as bar:
-        results = pool.map(partial(_inspect, found.root), found.photos)
-        for result in bar.track(results, len(found.photos), description="Reading photos"):
-            if isinstance(result, Photo):
-                readable.append(result)
-            else:
-                logger.warning("Skipped %s", result)
-    return found.holding(readable)
+_CHUNK = 16
+DIGEST_LENGTH = 32
 
 
-def _inspect(root: Path, photo: Photo) -> Photo | str:
+def screen(found: PhotoSet, cache: PhotoCache | None = None) -> PhotoSet:
+    """The photos that decode, with their digests and sizes, and their parts clipped to them."""
+
+    def inspect(photos: list[Photo]) -> list[list[Photo | Skipped]]:
+        return [list(_inspect(found, photo, cache)) for photo in photos]
+
+    cores = usable_cores()
+    results = chain.from_iterable(
+        map_ahead(inspect, chunks(found.photos, _CHUNK), cores, 2 * cores)
+    )
+    with progress_bar() as bar:
+        tracked = bar.track(results, len(found.photos), description="Reading photos")
+        return found.holding(chain.from_iterable(tracked))
+
+
+def _inspect(found: PhotoSet, photo: Photo, cache: PhotoCache | None) -> Iterator[Photo | Skipped]:
+    path = found.root / photo.path
     try:
-        picture = decode(root / photo.path, _THUMBNAIL.frame)
+        require_image(path)  # first, so that a video among the photos is not hashed
+        photo = photo.model_copy(update={"digest": sha256(path)[:DIGEST_LENGTH]})
+        seen = cache.read(found, photo) if cache else decode(found.source(photo), THUMBNAIL.frame)
     except ImageError as error:
-        return str(error)
-    parts = _parts_within(photo, picture.width, picture.height)
-    return photo.model_copy(update={"digest": sha256(root / photo.path)[:32], "parts": parts})
-
-
-def _parts_within(photo: Photo, width: int, height: int) -> dict[str, Box]:
-    parts = {}
+        yield Skipped(photo.path, str(error).removeprefix(f"{path}: "))
+        return
+    width, height, parts = seen.width, seen.height, {}
     for name, (x1, y1, x2, y2) in photo.parts.items():
         x1, y1, x2, y2 = max(x1, 0.0), max(y1, 0.0), min(x2, float(width)), min(y2, float(height))
         if x1 < x2 and y1 < y2:
             parts[name] = x1, y1, x2, y2
         else:
-            logger.warning(
-                "Skipped the box of '%s' in %s: it covers none of the photo's %d x %d pixels.",
-                *(name, photo.path, width, height),
-            )
-    return parts
+            yield Skipped(photo.path, f"Only its box of '{name}', which lies outside the photo.")
+    yield photo.model_copy(update={"parts": parts, "size": (width, height)})

@@ -1,16 +1,14 @@
 """The seeded validation split."""
 
 import hashlib
-import logging
 from collections import defaultdict
+from collections.abc import Collection
 
-from fgvc_train.data.photos import PhotoSet
+from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.errors import DataError
 
-logger = logging.getLogger(__name__)
 
-
-def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
+def hold_out(photos: PhotoSet, fraction: float, seed: int, spent: Collection[str]) -> PhotoSet:
     """Move a share of each class's training photos to `val`.
 
     Photos are drawn by content, so copies stay together, and file names and their order do not
@@ -24,15 +22,16 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
 
     held_out: set[str] = set()
     for members in digests.values():
-        count = min(max(1, round(fraction * len(members))), len(members) - 1)
         # A photo filed under two classes could not be scored.
-        candidates = [digest for digest in members if len(labels[digest]) == 1]
+        clear = [digest for digest in members if len(labels[digest]) == 1]
+        count = max(0, min(max(1, round(fraction * len(members))), len(clear) - 1))
+        candidates = [digest for digest in clear if digest not in spent]
         candidates.sort(key=lambda digest: hashlib.sha256(f"{seed} {digest}".encode()).digest())
         held_out.update(candidates[:count])
     if not held_out:
         raise DataError(
-            f"No class in {photos.root} has two different photos, so none can be held out to "
-            "check the model. Add more photos."
+            f"No class in {photos.root} has two different photos, one of them not yet trained on, "
+            "so none can be held out to check the model. Add more photos."
         )
     return photos.holding(
         photo.model_copy(update={"split": "val"})
@@ -42,14 +41,19 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
     )
 
 
-def without_leaks(photos: PhotoSet) -> PhotoSet:
-    """A copy of a training photo in `val` or `test` would flatter every score."""
-    trained_on = {photo.digest for photo in photos.split("train")}
-    leaks = {p.path for p in photos.photos if p.split != "train" and p.digest in trained_on}
-    if leaks:
-        logger.warning(
-            "Left out, as copies of training photos: %d validation or test photo(s) such as %s",
-            len(leaks),
-            min(leaks),
-        )
-    return photos.holding(photo for photo in photos.photos if photo.path not in leaks)
+def without_leaks(photos: PhotoSet, spent: Collection[str]) -> PhotoSet:
+    """A copy of a training photo would flatter every score, and one of a test photo tune on it."""
+    trained, tested = ({p.digest: p.path for p in photos.split(s)} for s in ("train", "test"))
+
+    def checked(photo: Photo) -> Photo | Skipped:
+        if photo.split != "train" and photo.digest in trained:
+            return Skipped(
+                photo.path, f"It is a copy of the training photo {trained[photo.digest]}."
+            )
+        if photo.split == "val" and photo.digest in tested:
+            return Skipped(photo.path, f"It is a copy of the test photo {tested[photo.digest]}.")
+        if photo.split != "train" and photo.digest in spent:
+            return Skipped(photo.path, "The run that this one starts from was trained on it.")
+        return photo
+
+    return photos.holding(map(checked, photos.photos))

@@ -7,13 +7,16 @@ from math import ceil
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgvc.files import Record
 from fgvc_train.backbone import Backbone, Normalise
 from fgvc_train.config import RunConfig
+from fgvc_train.errors import SettingsError
 from fgvc_train.feed import Batch, Feed
+from fgvc_train.linear import log_shares
 from fgvc_train.recipe import Recipe
 
 Tensors = dict[str, Tensor]
@@ -37,8 +40,8 @@ class Phase:
     losses: Callable[[Batch], Tensors]
     # Train with Adam at this constant rate, rather than by the recipe.
     adam_lr: float | None = None
-    # Runs once before the phase, in eval mode and without gradients. A resumed run does not
-    # repeat it, so it keeps its results in parameters or buffers.
+    # Runs before the phase, in eval mode and without gradients. It keeps its results in parameters
+    # or buffers, and gives the same ones if it is interrupted and repeated.
     prepare: Callable[[Feed], None] | None = None
 
 
@@ -49,14 +52,21 @@ class Method(nn.Module, ABC):
     paper_recipe: ClassVar[Recipe]
     # Recipe fields and settings that `--recipe auto` changes for this method.
     auto_changes: ClassVar[Mapping[str, Any]] = {}
+    # And besides those, on a pretrained ConvNeXt or ViT.
+    gentle_changes: ClassVar[Mapping[str, Any]] = {}
     # Attribute -> what it is, for each module that `deploy` leaves out.
     training_only: ClassVar[Mapping[str, str]] = {}
+    # The neighbours in a batch that belong together.
+    group_size: ClassVar[int] = 1
+
+    log_shares: Tensor
 
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__()
         self.config = config
         self.backbone = backbone
         self.normalise = Normalise(backbone)
+        self.register_buffer("log_shares", torch.zeros(len(config.labels)), persistent=False)
 
     @abstractmethod
     def phases(self) -> list[Phase]: ...
@@ -74,6 +84,13 @@ class Method(nn.Module, ABC):
 
         It may share modules with the method: export copies it before changing anything.
         """
+
+    @abstractmethod
+    def set_head(self, weight: Tensor) -> None:
+        """Before training: classify as nearly as possible by `weight` [C,D] on `pooled`."""
+
+    def pooled(self, images: Tensor) -> Tensor:
+        return self.backbone.pool(self.backbone(images))
 
     def deploy_pair(self) -> nn.Module | None:
         """(images, partners) -> `logits` and `partner_logits`, if the method has such a graph."""
@@ -96,8 +113,39 @@ class Method(nn.Module, ABC):
         batches: list[list[int]] = order.tolist()
         return batches
 
+    def slices(self, batch: list[int], count: int) -> list[list[int]]:
+        """A batch in equal parts of at least two groups. The last is filled from the first."""
+        size = self.group_size * max(2, ceil(len(batch) / self.group_size / count))
+        parts: list[list[int]] = np.resize(batch, (count, size)).tolist()
+        return parts
+
+    def require_slices(self, count: int) -> None:
+        batch_size, least = self.config.recipe.batch_size, 2 * self.group_size
+        if batch_size < least * count:
+            raise SettingsError(
+                f"A batch of {batch_size} cannot be cut into {count} passes, as this method "
+                f"needs {least} photos in each. Raise --batch-size, or lower --accumulate."
+            )
+
+    def note_sampling(self, labels: Tensor) -> None:
+        """The labels that an epoch shows."""
+        if self.config.recipe.balance:
+            self.log_shares.copy_(log_shares(labels, len(self.log_shares)))
+
     def finish(self, feed: Feed) -> None:
         """Runs after the last phase, like `Phase.prepare`: for what is fitted in one go."""
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits, labels, label_smoothing=self.config.recipe.label_smoothing)
+        smoothing, logits = self.config.recipe.label_smoothing, logits.float()
+        if not self.config.recipe.balance:
+            return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+        # Smoothing the adjusted logits would raise the rare classes a second time.
+        adjusted = F.cross_entropy(logits + self.log_shares, labels)
+        return adjusted.lerp(-logits.log_softmax(1).mean(), smoothing)
+
+
+@torch.no_grad()
+def set_linear(head: nn.Linear, weight: Tensor) -> None:
+    head.weight.copy_(weight)
+    if head.bias is not None:
+        head.bias.zero_()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from fgvc_train.backbone import Backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
-from fgvc_train.methods.base import Method, Phase, Tensors
+from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.plain import PlainClassifier
 from fgvc_train.recipe import Recipe
 
@@ -18,6 +18,9 @@ class Baseline(Method):
         super().__init__(config, backbone)
         self.head = nn.Linear(backbone.width, len(config.labels), bias=False)
 
+    def set_head(self, weight: Tensor) -> None:
+        set_linear(self.head, weight)
+
     def phases(self) -> list[Phase]:
         return [Phase("train", 1, [self], self.losses)]
 
@@ -25,7 +28,7 @@ class Baseline(Method):
         return {"loss": self.cross_entropy(self(batch.images)["logits"], batch.labels)}
 
     def forward(self, images: Tensor) -> Tensors:
-        embedding = self.backbone.pool(self.backbone(images))
+        embedding = self.pooled(images)
         return {"logits": self.head(embedding), "embedding": embedding}
 
     def deploy(self) -> nn.Module:

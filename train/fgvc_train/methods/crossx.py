@@ -9,7 +9,7 @@ belong to it. The folded merge, and gating on backbones other than ResNets, are 
 """
 
 from copy import deepcopy
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
 from pydantic import Field
@@ -20,7 +20,7 @@ from fgvc.files import Record
 from fgvc_train.backbone import Backbone, Features, MapShape, StageEnd
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
-from fgvc_train.methods.base import Method, Phase, Tensors
+from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.plain import activation_map
 from fgvc_train.recipe import Recipe
 
@@ -191,11 +191,24 @@ class CrossX(Method):
         lr_steps=(15 / 30, 25 / 30),
         crop_fraction=448 / 600,
     )
+    # At the paper's weights, the two weaker heads pull the last stage below its frozen accuracy.
+    gentle_changes: ClassVar = {
+        "cross_layer_weight": 0,
+        "last_c3s_weight": 0.05,
+        "middle_c3s_weight": 0.025,
+        "merged_c3s_weight": 0.05,
+    }
 
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.settings = CrossXSettings.model_validate(config.settings)
         self.branches = Branches(backbone, self.settings, len(config.labels))
+
+    def set_head(self, weight: Tensor) -> None:
+        # New gates leave each part about as the whole map is. The other two heads start silent.
+        for branch, head in self.branches.heads.items():
+            shares = weight.repeat(1, self.settings.parts) / self.settings.parts
+            set_linear(cast(nn.Linear, head), shares if branch == "last" else weight.new_zeros(()))
 
     def phases(self) -> list[Phase]:
         return [Phase("train", 1, [self], self.losses)]

@@ -36,6 +36,8 @@ class DclSettings(Record):
     alignment_weight: float = Field(default=1, ge=0)  # gamma
     # The official code's `cls_mul`: one output per class and state, which also votes at test time.
     adversary_per_class: bool = False
+    # The official code's first version has one.
+    head_bias: bool = False
 
 
 class RegionConfusion(nn.Module):
@@ -83,6 +85,8 @@ class Dcl(Baseline):
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.settings = DclSettings.model_validate(config.settings)
+        if self.settings.head_bias:
+            self.head = nn.Linear(backbone.width, len(config.labels))
         self.confusion = RegionConfusion(
             *_grid(self.settings, config.size, backbone.last_shape.side)
         )

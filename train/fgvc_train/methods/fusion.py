@@ -1,12 +1,13 @@
 """One linear head over the pooled vectors of several branches."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.feed import Batch
+from fgvc_train.feed import Feed
+from fgvc_train.linear import fit_linear, log_shares
 
 _LENGTH = 16
 # Holds the fit near its start. The branches have learnt these very photos, so an unbound fit
@@ -33,12 +34,12 @@ class FusionHead(nn.Module):
     @torch.no_grad()
     def fit(
         self,
-        batches: Iterable[Batch],
+        feed: Feed,
         branches: Callable[[Tensor], Sequence[Tensor]],
         heads: Sequence[nn.Linear],
     ) -> None:
         """Start as the mean of the branches' own `heads`, then fit on their cached vectors."""
-        cached = [(branches(batch.images), batch.labels) for batch in batches]
+        cached = [(branches(batch.images), batch.labels) for batch in feed.plain("train")]
         vectors = [torch.cat(parts) for parts in zip(*(v for v, _ in cached), strict=True)]
         labels = torch.cat([labels for _, labels in cached])
         scaled = [
@@ -49,16 +50,8 @@ class FusionHead(nn.Module):
         bias = torch.stack([head.bias for head in heads]).mean(0)
 
         embedding = self.embed(vectors)
-        change = torch.zeros_like(start, requires_grad=True)
-        optimizer = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            fit = F.cross_entropy(F.linear(embedding, start + change, bias), labels)
-            total = fit + _ANCHOR * change.square().sum()
-            total.backward()
-            return total
-
-        optimizer.step(loss)
-        self.linear.weight.copy_(start + change)
+        offsets = F.linear(embedding, start, bias)
+        if feed.config.recipe.balance:
+            offsets += log_shares(labels, len(bias))
+        self.linear.weight.copy_(start + fit_linear(embedding, labels, offsets, _ANCHOR))
         self.linear.bias.copy_(bias)

@@ -26,7 +26,7 @@ from fgvc_train.backbone import Backbone, Features
 from fgvc_train.config import RunConfig
 from fgvc_train.errors import DataError, SettingsError
 from fgvc_train.feed import Batch
-from fgvc_train.methods.base import Method, Phase, Tensors
+from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.plain import activation_map
 from fgvc_train.recipe import Recipe
 
@@ -108,6 +108,7 @@ class PairedPci(_Network):
 class Pci(Method):
     Settings = PciSettings
     paper_recipe = Recipe(epochs=100, lr=0.001, weight_decay=5e-4)
+    group_size = 2
 
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
@@ -124,6 +125,9 @@ class Pci(Method):
         self.settings = PciSettings.model_validate(config.settings)
         self.interaction = Interaction(backbone.stage_widths[self.settings.stage])
         self.head = nn.Linear(backbone.width, len(config.labels))
+
+    def set_head(self, weight: Tensor) -> None:
+        set_linear(self.head, weight)
 
     def phases(self) -> list[Phase]:
         return [Phase("train", 1, [self], self.losses)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fgvc_train.backbone import Backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch, Feed
-from fgvc_train.methods.base import Method, Phase, Tensors
+from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from fgvc_train.methods.deeplac.boxes import into_view
 from fgvc_train.methods.deeplac.localiser import Localiser, localisation_loss
@@ -78,6 +78,9 @@ class DeepLac(Method):
     def regions(self) -> tuple[str, ...]:
         return self.marked_parts or ACTIVATION_PARTS
 
+    def set_head(self, weight: Tensor) -> None:
+        set_linear(cast(nn.Linear, self.heads[0]), weight)
+
     def phases(self) -> list[Phase]:
         settings = self.settings
         return [
@@ -105,7 +108,7 @@ class DeepLac(Method):
         ]
 
     def whole_losses(self, batch: Batch) -> Tensors:
-        logits = self.heads[0](self._whole_vector(batch.images))
+        logits = self.heads[0](self.pooled(batch.images))
         return {"loss": self.cross_entropy(logits, batch.labels)}
 
     def localiser_losses(self, batch: Batch) -> Tensors:
@@ -128,13 +131,13 @@ class DeepLac(Method):
     def finish(self, feed: Feed) -> None:
         def vectors(images: Tensor) -> list[Tensor]:
             poses, _ = align(self.search, images, self.localiser(images))
-            return [self._whole_vector(images), *self._part_vectors(images, poses)]
+            return [self.pooled(images), *self._part_vectors(images, poses)]
 
-        self.fusion.fit(feed.plain("train"), vectors, cast(list[nn.Linear], list(self.heads)))
+        self.fusion.fit(feed, vectors, cast(list[nn.Linear], list(self.heads)))
         self.scorer.fill_(Scorer.FUSION)
 
     def forward(self, images: Tensor) -> Tensors:
-        whole = self._whole_vector(images)
+        whole = self.pooled(images)
         if self.scorer == Scorer.WHOLE_HEAD:
             logits = self.heads[0](whole)
             return {"logits": logits, "embedding": whole, "whole_logits": logits}
@@ -192,9 +195,6 @@ class DeepLac(Method):
             crops = self.readers.crops(images, poses)
         energy = alignment_energy(boxes, poses.centre, information, self.settings.closeness_weight)
         return [valve(*pair) for pair in zip(crops, energy.unbind(1), strict=True)]
-
-    def _whole_vector(self, images: Tensor) -> Tensor:
-        return self.backbone.pool(self.backbone(images))
 
     def _part_vectors(self, images: Tensor, poses: Poses) -> list[Tensor]:
         vectors: list[Tensor] = self.readers(self.readers.crops(images, poses))

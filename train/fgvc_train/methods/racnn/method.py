@@ -12,7 +12,7 @@ from fgvc.files import Record
 from fgvc_train.backbone import Backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch, Feed
-from fgvc_train.methods.base import Method, Phase, Tensors
+from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from fgvc_train.methods.fusion import FusionHead
 from fgvc_train.methods.plain import activation_map
@@ -64,6 +64,8 @@ class RaCnn(Method):
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
         self.settings = RaCnnSettings.model_validate(config.settings)
+        # In INT8 it moves the squares, and twice as many answers change as in a plain classifier.
+        backbone.quantisable = False
         self.scale2 = self._closeup_after(backbone)
         self.scale3 = self._closeup_after(self.scale2.backbone)
         classes = len(config.labels)
@@ -89,6 +91,9 @@ class RaCnn(Method):
     @property
     def regions(self) -> tuple[str, ...]:
         return "scale2", "scale3"
+
+    def set_head(self, weight: Tensor) -> None:
+        set_linear(self.linear_heads[0], weight)
 
     def phases(self) -> list[Phase]:
         settings = self.settings
@@ -133,7 +138,7 @@ class RaCnn(Method):
             head.load_state_dict(self.heads[0].state_dict())
 
     def scale1_losses(self, batch: Batch) -> Tensors:
-        logits = self.heads[0](self.backbone.pool(self.backbone(batch.images)))
+        logits = self.heads[0](self.pooled(batch.images))
         return {"loss": self.cross_entropy(logits, batch.labels)}
 
     def proposal_losses(self, batch: Batch) -> Tensors:
@@ -167,9 +172,7 @@ class RaCnn(Method):
         return {"loss": loss, "ranking": loss} | _statistics(scales.squares)
 
     def finish(self, feed: Feed) -> None:
-        self.fusion.fit(
-            feed.plain("train"), lambda images: self._look(images).vectors, self.linear_heads
-        )
+        self.fusion.fit(feed, lambda images: self._look(images).vectors, self.linear_heads)
         self._let_vote(0)
 
     def forward(self, images: Tensor) -> Tensors:

@@ -1,0 +1,3 @@
+from fgvc_bench.evaluation.cli import main
+
+main()

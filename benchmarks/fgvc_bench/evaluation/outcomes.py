@@ -1,0 +1,74 @@
+"""The photos that can judge a bundle, and what it answers for each."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fgvc.bundle import Bundle
+from fgvc.classifier import Classifier
+from fgvc.images import ImageSource
+from fgvc_export.trained_on import read_trained_on
+from fgvc_train.data import Photo, PhotoSet, find_photos, only_classes
+from fgvc_train.data.findings import report_skipped
+from fgvc_train.data.photos import Split
+from fgvc_train.data.screening import screen
+from fgvc_train.errors import DataError
+from fgvc_train.progress import progress_bar
+
+TOP_K = 5
+_BEST_FIRST: tuple[Split, ...] = ("test", "val", "train")
+
+
+class Outcome(NamedTuple):
+    photo: Photo
+    answer: str
+    probability: float
+    rank: int | None  # of the photo's label, if it is among the `TOP_K`
+    stage: str
+
+
+def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[PhotoSet, list[str]]:
+    """With what a reader of the scores must know about them."""
+    found, manifest = find_photos(data), bundle.manifest
+    if manifest.imported_from:  # Those programs train on a photo with its banner.
+        found = found.model_copy(update={"banner": 0})
+    split = split or next((name for name in _BEST_FIRST if found.split(name)), "test")
+    photos = screen(only_classes(found.holding(found.split(split)), manifest.labels))
+    trained_on, notes = read_trained_on(bundle), []
+    unseen = [photo for photo in photos.photos if not trained_on(photo)] if trained_on else None
+    if unseen is None:
+        notes.append("This bundle cannot tell its training photos, which would flatter the scores.")
+    elif seen := len(photos.photos) - len(unseen):
+        notes.append(f"{seen:,} photos that the model was trained on are left out.")
+        photos = photos.holding(unseen)
+    if split != "test":
+        notes.append("This is no test split: export may have tuned the bundle on these photos.")
+    report_skipped(photos.skipped)
+    if photos.skipped:
+        notes.append(f"{len(photos.skipped):,} files or folders are skipped; see skipped.csv.")
+    if not photos.photos:
+        raise DataError(
+            f"{data} has no readable {split} photo that is of the model's classes and that it was "
+            "not trained on. Name other photos, in folders called like its classes, such as "
+            f"{manifest.labels[0]}/."
+        )
+    return photos, notes
+
+
+def classify_photos(classifier: Classifier, photos: PhotoSet) -> list[Outcome]:
+    with progress_bar() as bar:
+
+        def sources() -> Iterator[ImageSource]:
+            yield from map(photos.source, bar.track(photos.photos, description="Classifying"))
+
+        answers = classifier.classify(sources(), TOP_K)
+    return [
+        Outcome(
+            photo,
+            answer.label,
+            answer.probability,
+            next((n for n, p in enumerate(answer.predictions, 1) if p.label == photo.label), None),
+            answer.stage,
+        )
+        for photo, answer in zip(photos.photos, answers, strict=True)
+    ]

@@ -1,0 +1,95 @@
+"""An evaluation in the terminal, as JSON and CSV, and as one page that loads nothing else."""
+
+import json
+from base64 import b64encode
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import simplejpeg
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fgvc.classifier import Classifier
+from fgvc.files import write_atomically
+from fgvc.framing import Frame
+from fgvc.images import decode
+from fgvc.tables import write_csv
+from fgvc_bench.evaluation import scores
+from fgvc_bench.evaluation.outcomes import Outcome
+from fgvc_train.data import Photo, PhotoSet
+from fgvc_train.data.photos import Skipped
+
+_TITLES = {"top1": "Top-1", "top5": "Top-5", "mean_per_class": "Mean per class"}
+_THUMBNAIL_SIDE = 240
+
+
+def publish(
+    classifier: Classifier,
+    photos: PhotoSet,
+    outcomes: Sequence[Outcome],
+    notes: list[str],
+    out: Path,
+) -> None:
+    overall, classes = scores.overall(outcomes), scores.by_class(outcomes)
+    subject = (
+        f"{classifier.name} ({classifier.manifest.version}): {classifier}. "
+        f"Scored on {len(outcomes):,} photos of {len(classes):,} classes."
+    )
+    if classifier.cascade_threshold is not None:
+        sent_on = sum(outcome.stage == "full" for outcome in outcomes) / len(outcomes)
+        subject += f" {sent_on:.0%} went on to the full model."
+    print(subject, *notes, sep="\n")
+    print(*(f"{_TITLES[name]:<15}{accuracy}" for name, accuracy in overall.items()), sep="\n")
+
+    out.mkdir(parents=True, exist_ok=True)
+    summary = {
+        "model": classifier.name,
+        "version": classifier.manifest.version,
+        "served_as": str(classifier),
+        "photos": len(outcomes),
+        "notes": notes,
+    } | {name: accuracy.model_dump() for name, accuracy in overall.items()}
+    write_atomically(out / "summary.json", json.dumps(summary, indent=1).encode())
+    write_csv(
+        out / "mistakes.csv",
+        ("path", "label", "answer", "probability", "rank_of_label", "stage"),
+        (
+            (photo.path, photo.label, answer, round(probability, 4), rank, stage)
+            for photo, answer, probability, rank, stage in scores.mistakes(outcomes)
+        ),
+    )
+    write_csv(
+        out / "classes.csv",
+        ("label", "photos", "top1", "low", "high", "most_often_taken_for"),
+        ((c.label, c.photos, *(round(v, 1) for _, v in c.top1), c.taken_for) for c in classes),
+    )
+    write_csv(out / "skipped.csv", Skipped._fields, photos.skipped)
+
+    right = sorted((o for o in outcomes if o.rank == 1), key=lambda outcome: outcome.probability)
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
+    )
+    page = templates.get_template("page.html").render(
+        name=classifier.name,
+        subject=subject,
+        notes=notes,
+        overall={_TITLES[name]: accuracy for name, accuracy in overall.items()},
+        confusions=scores.confusions(outcomes),
+        typical={outcome.photo.label: outcome for outcome in right},  # Each class's surest stays.
+        classes=classes,
+        thumbnail=partial(_thumbnail, photos),
+    )
+    write_atomically(out / "report.html", page.encode())
+    print(f"The intervals are of 95 %. The mistakes are in {out / 'report.html'} and mistakes.csv.")
+
+
+def _thumbnail(photos: PhotoSet, photo: Photo) -> str:
+    def whole(width: int, height: int) -> Frame:
+        scale = _THUMBNAIL_SIDE / max(width, height)
+        return Frame(
+            0, 0, width, height, max(1, round(scale * width)), max(1, round(scale * height))
+        )
+
+    pixels = decode(photos.source(photo), whole).pixels
+    content = simplejpeg.encode_jpeg(pixels, 80, colorsubsampling="420")
+    return f"data:image/jpeg;base64,{b64encode(content).decode()}"

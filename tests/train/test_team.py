@@ -1,0 +1,91 @@
+"""Two real processes under torchrun. Run as a script, this file is what they do."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from fgvc_train import training
+from fgvc_train.errors import RunError
+from fgvc_train.methods import METHODS
+from fgvc_train.run import save_tensors
+from tests.support import build, on_loopback_alone, tiny_request, weights_of
+
+COMPARED = "dcl", "crossx", "pci"
+
+
+def request_for(method, data, out):
+    # Adam would magnify the rounding in a gradient that is all but zero.
+    changes = {"epochs": 1, "balance": True, "warm_start": method not in COMPARED}
+    changes |= {"optimizer": "sgd"} if method in COMPARED else {}
+    return tiny_request(
+        method, data, out / method, size=64, changes=changes, cascade=method == "baseline"
+    )
+
+
+@pytest.fixture(scope="module")
+def launched(birds, tmp_path_factory):
+    out = tmp_path_factory.mktemp("team")
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"
+    words = on_loopback_alone(*torchrun, "--nproc-per-node", 2, __file__, birds, out)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=500)
+    assert result.returncode == 0, result.stderr
+    return out
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_both_processes_end_with_the_same_model_and_only_the_first_writes(method, launched):
+    own = weights_of(launched / "kept" / method)
+    torch.testing.assert_close(own, weights_of(launched / "0" / method), atol=0, rtol=0)
+    assert not (launched / "1").exists()
+
+
+@pytest.mark.parametrize("method", COMPARED)
+def test_two_processes_learn_what_one_does_in_two_passes(method, launched, birds, tmp_path):
+    """Batch norms' running statistics differ, so methods with frozen phases cannot be compared."""
+    run = training.train(replace(request_for(method, birds, tmp_path), accumulate=2))
+    together, alone = weights_of(launched / "0" / method), run.load_model()
+    start = dict(build(method, size=64, classes=3).named_parameters())
+    for name, weight in alone.named_parameters():
+        torch.testing.assert_close(together[name], weight, atol=2e-4, rtol=1e-2)
+    assert any((w - start[name]).abs().max() > 1e-2 for name, w in alone.named_parameters())
+
+
+def test_a_first_stage_is_taught_too(launched):
+    assert weights_of(launched / "0/baseline/small").keys() > {"head.weight"}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_each_slice_of_pcis_batch_has_pairs_of_several_classes(count):
+    labels = [0, 0, 1, 1, 2, 2]
+    slices = build("pci").slices(list(range(6)), count)
+    assert len(slices) == count
+    assert {index for part in slices for index in part} == set(range(6))
+    for part in slices:
+        first, second = ([labels[index] for index in part[side::2]] for side in (0, 1))
+        assert first == second
+        assert len(set(first)) == len(first) > 1
+
+
+if __name__ == "__main__":
+    data, out = map(Path, sys.argv[1:])
+    rank, train = os.environ["RANK"], training.Trainer.train
+
+    def train_and_keep(trainer):
+        train(trainer)
+        if rank == "1":
+            kept = out / "kept" / trainer.run.folder.name
+            kept.mkdir(parents=True)
+            save_tensors(kept / "model.safetensors", trainer.model.state_dict())
+
+    training.Trainer.train = train_and_keep
+    for name in METHODS:
+        # As on two machines that share no folder.
+        training.train(request_for(name, data, out / rank))
+    with pytest.raises(RunError, match="in use"):  # The first one's error is everyone's.
+        training.train(request_for("dcl", data, out / rank))

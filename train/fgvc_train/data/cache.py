@@ -1,0 +1,115 @@
+"""Shrunk copies of large photos, so that each is decoded once and not in every epoch and run.
+
+Entries are named by a photo's content, so they never go stale. What training sees is the same
+whether or not an entry is there, or can be written.
+"""
+
+import os
+import struct
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import ceil
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from fgvc.colour import Pixels
+from fgvc.files import write_atomically
+from fgvc.framing import Frame, Preprocessing
+from fgvc.images import ImageSource, Picture, decode
+from fgvc_train.data.photos import Photo, PhotoSet
+
+# A checksum of the rest, and the photo's upright width and height.
+_HEADER = struct.Struct("<III")
+# A photo is copied if that leaves at most this share of its side.
+_WORTHWHILE = 0.7
+_QUALITY = 95
+# Enough to show that a photo decodes.
+THUMBNAIL = Preprocessing(size=16)
+
+
+class Copy(NamedTuple):
+    """An image that shows a whole photo of `width` x `height`, though maybe in fewer pixels."""
+
+    source: ImageSource
+    width: int
+    height: int
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FGVC_CACHE") or Path.home() / ".cache" / "fgvc") / "photos"
+
+
+@dataclass(frozen=True)
+class PhotoCache:
+    preprocessing: Preprocessing
+    closest_zoom: float  # the side of the smallest training crop, relative to the served one
+    folder: Path = field(default_factory=cache_folder)
+
+    def read(self, photos: PhotoSet, photo: Photo) -> Copy:
+        """With all the detail that training views need. Unless it is cached, it is decoded."""
+        entry = self._entry(photos, photo, f"{self.closest_zoom}.jpg")
+        if stored := _read(entry):
+            return stored
+        source = photos.source(photo)
+        picture = decode(source, self._whole)
+        if not self._is_large(picture.width, picture.height):
+            return Copy(source, picture.width, picture.height)
+        return _write(entry, picture, simplejpeg.encode_jpeg(picture.pixels, _QUALITY))
+
+    def source(self, photos: PhotoSet, photo: Photo) -> ImageSource:
+        """For a photo that has been read: its copy, or itself if it is small."""
+        is_large = photo.size and self._is_large(*photo.size)
+        return self.read(photos, photo).source if is_large else photos.source(photo)
+
+    def served(self, photos: PhotoSet, photo: Photo) -> Picture:
+        """Exactly what the server would make of the photo."""
+        entry, frame = self._entry(photos, photo, "png"), self.preprocessing.frame
+        if stored := _read(entry):
+            encoded = np.frombuffer(cast(bytes, stored.source), np.uint8)
+            pixels = cast(Pixels, cv2.imdecode(encoded, cv2.IMREAD_COLOR))
+            return Picture(pixels, frame(stored.width, stored.height), *stored[1:])
+        picture = decode(photos.source(photo), frame)
+        if self._is_large(picture.width, picture.height):
+            _write(entry, picture, cv2.imencode(".png", picture.pixels)[1].tobytes())
+        return picture
+
+    def _is_large(self, width: int, height: int) -> bool:
+        return self._scale(width, height) <= _WORTHWHILE
+
+    def _scale(self, width: int, height: int) -> float:
+        detail = self.preprocessing.size / min(self.closest_zoom, 1)
+        return detail / min(self.preprocessing.extent(width, height))
+
+    def _whole(self, width: int, height: int) -> Frame:
+        if not self._is_large(width, height):
+            return THUMBNAIL.frame(width, height)
+        scale = self._scale(width, height)
+        return Frame(0, 0, width, height, ceil(scale * width), ceil(scale * height))
+
+    def _entry(self, photos: PhotoSet, photo: Photo, kind: str) -> Path:
+        shape = "-".join(map(str, (*self.preprocessing.model_dump().values(), photos.banner, kind)))
+        return self.folder / shape / photo.digest[:2] / photo.digest
+
+
+def _read(entry: Path) -> Copy | None:
+    with suppress(OSError, struct.error):
+        content = entry.read_bytes()
+        checksum, width, height = _HEADER.unpack_from(content)
+        if checksum == zlib.crc32(content[4:]):
+            return Copy(content[_HEADER.size :], width, height)
+    return None
+
+
+def _write(entry: Path, picture: Picture, encoded: bytes) -> Copy:
+    rest = _HEADER.pack(0, picture.width, picture.height)[4:] + encoded
+    with suppress(OSError):
+        # The photos may be private.
+        entry.parents[2].mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(entry, struct.pack("<I", zlib.crc32(rest)) + rest)
+    return Copy(encoded, picture.width, picture.height)

@@ -1,0 +1,3 @@
+from fgvc_train.importing.cli import main
+
+main()
