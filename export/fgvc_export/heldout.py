@@ -117,7 +117,8 @@ def _others(run: Run, found: PhotoSet) -> PhotoSet:
             f"{found.root} has classes that the run does not know: {', '.join(sorted(unknown))}. "
             "Give the folders the names that the run was trained with."
         )
-    spent = {photo.digest for photo in run.photos().photos if photo.split != "val"}
+    own = run.photos()
+    spent = own.trained_on() | {photo.digest for photo in own.split("test")}
     unseen = [photo for photo in screen(found).photos if photo.digest not in spent]
     if not unseen:
         raise DataError(

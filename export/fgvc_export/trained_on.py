@@ -11,7 +11,7 @@ _LENGTH = 16
 
 
 def write_trained_on(folder: Path, photos: PhotoSet) -> None:
-    if hashes := sorted({photo.digest[:_LENGTH] for photo in photos.split("train")}):
+    if hashes := sorted({digest[:_LENGTH] for digest in photos.trained_on()}):
         (folder / _FILE).write_text("\n".join(hashes) + "\n")
 
 

@@ -19,8 +19,10 @@ from fgvc_bench.load import measure_feeding, measure_load
 from fgvc_bench.methods import Budget, compare_methods
 from fgvc_bench.page import write_page
 from fgvc_bench.report import Chart, Section, publish
+from fgvc_bench.scanning import measure_scanning
 from fgvc_bench.scoring import score
 from fgvc_bench.subjects import Target
+from fgvc_bench.training import race_training
 from fgvc_bench.uploads import uploads_from
 from fgvc_export.exporting import Formats, export
 from tests.support import BACKBONE, command
@@ -133,3 +135,11 @@ def test_the_page_draws_every_report_loads_nothing_and_keeps_names_as_text(tmp_p
     assert "<script" not in page
     assert page.count("&lt;script&gt;$a_$") >= 9
     assert not re.search(r'(src|href)="(?!#|data:)', page)
+
+
+def test_training_races_a_plain_loop_and_scanning_is_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr("fgvc_bench.training._SIZES", {"small": (200, 150)})
+    (row,) = race_training(tmp_path, BACKBONE, 32, photos=32, rounds=1).rows
+    assert row["Ratio"] == pytest.approx(row["fgvc, photos/s"] / row["Plain loop, photos/s"])
+    (row,) = measure_scanning(tmp_path, 200).rows
+    assert row["Files"] == len(list(tmp_path.glob("many/*/*.jpg"))) == 200

@@ -105,7 +105,7 @@ def test_a_changed_file_is_refused(copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=2, novel=1), "Upgrade fgvc"),
+        (lambda manifest: manifest.update(format_version=99, novel=1), "Upgrade fgvc"),
         (lambda manifest: manifest["labels"].pop(), "one logit per label"),
         (lambda manifest: manifest["files"].update({"../model.onnx": "0"}), "damaged"),
         (lambda manifest: manifest["files"].pop("model.onnx"), "has no hash"),

@@ -13,6 +13,7 @@ from tests.support import build, write_photos
 
 @pytest.fixture
 def feed(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SPARE_BYTES", 0)
     monkeypatch.setenv("FGVC_CACHE", str(tmp_path / "cache"))
     paths = [f"class {label}/{number}.png" for label in range(4) for number in range(2)]
     root = write_photos(tmp_path / "photos", *paths, size=(400, 300))
@@ -53,3 +54,11 @@ def test_validation_is_exactly_as_served_and_training_nearly(feed):
         assert np.abs(batch.images.numpy() - np.array(served, float)).mean() <= most_error
         centres = batch.transforms @ torch.tensor([200.0, 150, 1])
         torch.testing.assert_close(centres, torch.full((4, 2), 0.5))
+
+
+def test_it_leaves_room_on_the_disk_and_says_so_once(feed, tmp_path, monkeypatch, caplog):
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setattr(cache, "_SPARE_BYTES", 10**18)
+    views(feed)
+    assert not list((tmp_path / "cache/photos").iterdir())
+    assert caplog.text.count("FGVC_CACHE") == 1

@@ -26,6 +26,7 @@ def test_class_folders_as_people_keep_them(tmp_path):
     (tmp_path / "雀/Thumbs.db").write_bytes(b"junk")
     (tmp_path / "雀/empty.jpg").touch()
     (tmp_path / "雀/loop").symlink_to(tmp_path / "雀")
+    (tmp_path / "雀/knot").symlink_to(tmp_path / "雀/knot")
     (tmp_path / "no photos").mkdir()
     photos = prepare_photos(tmp_path, 0.1, 0)
     assert [photo.path for photo in photos.photos] == good
@@ -35,6 +36,7 @@ def test_class_folders_as_people_keep_them(tmp_path):
         "no photos": "The folder is ",
         "雀/._a.png": "It is hidden, ",
         "雀/Thumbs.db": "It is hidden, ",
+        "雀/knot": "The file canno",
         "雀/empty.jpg": "The image is e",
     }
 
@@ -60,6 +62,10 @@ def test_what_was_found_is_told_before_training(tmp_path, caplog):
         r"Skipped 'train/b/\x1b[2Jcut.jpg': The image cannot be decoded",
     ):
         assert finding in "\n".join(caplog.messages)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert find_photos(write_photos(tmp_path, "bus/1", "train/1")).labels == ("bus", "train")
 
 
 def test_given_splits_are_kept_and_classes_match_by_name(tmp_path):
@@ -109,6 +115,7 @@ def test_copies_of_a_photo_stay_together_and_a_lone_photo_trains(tmp_path):
         (["1.png", "2.png"], "DIR/CLASS/photo"),
         (["val/a/1", "test/b/1"], "no train folder"),
         (["a/1", "a/2"], "two classes"),
+        (["bus/2025/1", "train/2025/1", "train/2026/1"], "could be one class"),
         (["a/1", "b/1"], "Add more photos"),
         (["train/a/1", "train/b/1", "test/B/1"], "'B' has no training photos, but 'b' has"),
     ],

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from fgvc_train.data import find_photos, prepare_photos
+from fgvc_train.data import find_photos, prepare_photos, reopen_photos
 from fgvc_train.errors import DataError
-from tests.support import encoded, write_photos
+from tests.support import build, encoded, write_photos
 
 
 def write_lists(root, **lists):
@@ -177,6 +177,7 @@ def test_a_list_equals_its_class_folders_and_may_point_anywhere(tmp_path):
         (CLEAN.replace("Ré,test", "ré,test"), "line 6: the label 'ré' is nearly 'Ré' of line 4"),
         ("Title\n" + CLEAN.replace("Ré,test", "Ré,"), "line 7: the split is ''"),
         (CLEAN + "z.png,Wren, House,test", "line 7: there are more cells"),
+        pytest.param('{"a":' + "1" * 200_000, "line 1: this is not CSV", id="json"),
         (CLEAN + ",Ré,test", "line 7: the path is empty"),
         (CLEAN.replace(".png", ".jpg"), "has 0 with readable photos"),
     ],
@@ -184,3 +185,13 @@ def test_a_list_equals_its_class_folders_and_may_point_anywhere(tmp_path):
 def test_an_ambiguous_list_is_refused_with_its_cause(tmp_path, content, complaint):
     with pytest.raises(DataError, match=complaint):
         prepared(write_photos(tmp_path, *PATHS), content)
+
+
+def test_a_list_with_a_photo_in_two_splits_reopens_but_not_with_a_changed_split(tmp_path):
+    content, cache = CLEAN + "x/1.png,007,test\n", build("dcl").config.cache
+    before = prepared(write_photos(tmp_path, *PATHS), content)
+    file = (tmp_path / "list.csv").rename(tmp_path / "parts.csv")
+    assert reopen_photos(file, before, cache).photos == before.photos
+    file.write_text(content.replace("Ré,train", "Ré,val"))
+    with pytest.raises(DataError, match="Gone or changed: y/"):
+        reopen_photos(file, before, cache)

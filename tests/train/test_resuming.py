@@ -127,7 +127,7 @@ def test_other_settings_or_photos_are_refused(birds, tmp_path, monkeypatch):
         ({"changes": {"tiles": 2}}, "tiles was None"),
         ({"seed": 1}, "seed was 0"),
         ({"method": "pci"}, "method was dcl"),
-        ({"recipe": "paper"}, "optimizer was adamw"),
+        ({"recipe": "paper"}, "recipe was auto"),
         ({"weights": str(tmp_path / "start.safetensors")}, "weights was none"),
         ({"resume": False}, "Continue it with --resume"),
     ]:

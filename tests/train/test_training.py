@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fgvc.errors import RuntimeUnavailableError
 from fgvc.probes import probe_images
 from fgvc_bench.drawn import draw_birds
+from fgvc_train.auto import auto_backbone, auto_lengths
+from fgvc_train.backbone import create_backbone
 from fgvc_train.device import choose_device
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.evaluation import accuracies
@@ -19,7 +21,7 @@ from fgvc_train.methods import METHODS
 from fgvc_train.methods.base import Phase
 from fgvc_train.methods.baseline import Baseline
 from fgvc_train.recipe import Recipe
-from fgvc_train.run import load_tensors
+from fgvc_train.run import Run, load_tensors, save_tensors
 from fgvc_train.schedule import create_optimizer, plan
 from fgvc_train.training import train
 from tests.support import FAMILIES, build, command, encoded, tiny_request, validation_top1
@@ -145,6 +147,7 @@ def test_a_new_run_starts_at_the_accuracy_of_an_earlier_ones_backbone(
     assert max(score for name, score in scores.items() if name.startswith("val_")) > 75
     spent = {photo.digest for photo in learned_run.photos().split("train")}
     assert not spent & {photo.digest for photo in run.photos().split("val")}
+    assert spent < run.photos().trained_on()
 
 
 @pytest.mark.parametrize(("balance", "expected"), [(False, 0.1), (True, 0.5)])
@@ -173,3 +176,41 @@ def test_running_out_of_gpu_memory_names_the_flag_that_helps(birds, tmp_path, mo
     with pytest.raises(RunError, match="--resume --accumulate 2"):
         train(request)
     assert train(replace(request, resume=True, accumulate=2)).weights_file.is_file()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("backbone", FAMILIES[1:])
+def test_every_phase_learns_on_a_convnext_and_a_vit_with_their_own_recipe(
+    method, backbone, birds, tmp_path
+):
+    save_tensors(tmp_path / "start.safetensors", create_backbone(backbone, 64).network.state_dict())
+    fields = {"backbone": backbone, "size": 64, "weights": str(tmp_path / "start.safetensors")}
+    run = train(tiny_request(method, birds, tmp_path / "run", changes={"epochs": 1}, **fields))
+    assert (run.config.recipe.warm_start, run.config.recipe.frozen) == (True, 0.5)
+    before, after = load_tensors(tmp_path / "start.safetensors")[0], run.load_model().backbone
+    moved = [not torch.equal(w, before[name]) for name, w in after.network.named_parameters()]
+    assert (moved[0], moved[-1]) == (False, True)
+
+
+def test_the_defaults_suit_the_machine_and_yield_to_what_is_given():
+    assert auto_backbone(None, on_gpu=False) == ("vit_small_patch14_dinov2.lvd142m", 224)
+    assert auto_backbone(256, on_gpu=True) == ("convnext_tiny.fb_in22k", 256)
+    recipe = build("dcl").config.recipe
+    epochs = {
+        (photos, on_gpu): auto_lengths(recipe, (), photos, True, on_gpu).epochs
+        for photos in (810, 20_000)
+        for on_gpu in (False, True)
+    }
+    assert [*epochs.values()] == [4, 30, 1, 30]
+    assert auto_lengths(recipe, (), 810, True, False).warm_start
+    assert auto_lengths(recipe, ("epochs",), 810, True, False).epochs == 30
+
+
+def test_a_run_from_an_earlier_one_keeps_its_framing_and_resumes(birds, tmp_path):
+    first = tiny_request("baseline", birds, tmp_path / "1", size=32, changes={"resize": "pad"})
+    request = tiny_request(
+        "baseline", birds, tmp_path / "2", size=32, weights=None, recipe="paper", resume=True
+    )
+    request = replace(request, init=train(first).folder)
+    assert train(request).config == train(request).config
+    assert Run.open(tmp_path / "2").config.preprocessing.resize == "pad"

@@ -9,7 +9,6 @@ from fgvc_train.backbone import Backbone
 from fgvc_train.methods.base import Method
 from fgvc_train.recipe import Recipe
 
-BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 PAPER_BACKBONE, PAPER_SIZE = "resnet50.tv_in1k", 448
 
 # ConvNeXt and ViT, which have no batch norm, come with features that are easier to harm than to
@@ -31,8 +30,10 @@ _CPU_VIEWS = 3000
 _SHORT_EPOCHS = 10
 
 
-def auto_size(on_gpu: bool) -> int:
-    return 448 if on_gpu else 224
+def auto_backbone(size: int | None, on_gpu: bool) -> tuple[str, int]:
+    size = (448 if on_gpu else 224) if size is None else size
+    # DINOv2's patches of 14 px must fill the input, and half of it for the methods that zoom.
+    return "convnext_tiny.fb_in22k" if size % 28 else "vit_small_patch14_dinov2.lvd142m", size
 
 
 def auto_settings(

@@ -21,6 +21,7 @@ class RunConfig(Record):
     # The parts that the data set marks with boxes, for a method that can learn from them.
     parts: tuple[str, ...] = ()
     seed: int = 0
+    recipe_name: str | None = None  # auto or paper
     recipe: Recipe
     # The method's own, in full.
     settings: dict[str, Any]

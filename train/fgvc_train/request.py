@@ -15,7 +15,7 @@ from fgvc_train.config import RunConfig
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.methods import method_class, method_name
 from fgvc_train.recipe import Recipe
-from fgvc_train.run import Run
+from fgvc_train.run import CONFIG_FILE, Run
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,17 @@ class TrainingRequest:
     init: Path | None = None
     accumulate: int = 1
 
+    def earlier_run(self) -> Run | None:
+        if self.init and not (self.init / CONFIG_FILE).is_file():
+            raise RunError(f"There is no run in {self.init}. Give --init a finished run's folder.")
+        return Run.open(self.init) if self.init else None
+
     def origin(self) -> str:
         """What the backbone starts from, as `RunConfig.weights` records it."""
-        if self.init:
+        if earlier := self.earlier_run():
             if self.weights:
                 raise SettingsError("--init brings the backbone's weights. Leave out --weights.")
-            return sha256(Run.open(self.init).finished_weights())
+            return sha256(earlier.finished_weights())
         if self.weights in (None, PRETRAINED, RANDOM):
             return self.weights or PRETRAINED
         return sha256(weights_file(self.weights))
@@ -79,15 +84,14 @@ def require_same_settings(request: TrainingRequest, config: RunConfig, needs_ori
     asked: dict[str, Any] = {"method": method_name(request.method)}
     if asked["method"] == config.method:
         stored = config.recipe.model_dump() | config.settings
-        if request.recipe == "paper":
-            stored |= method_class(config.method).paper_recipe.model_dump()
         recipe, settings = resolve_settings(config.method, stored, request.changes)
         asked |= recipe.model_dump(mode="json") | settings
     asked |= {"backbone": request.backbone, "size": request.size, "seed": request.seed}
+    asked["recipe_name"] = request.recipe if config.recipe_name else None
     if needs_origin or request.weights or request.init:
         asked["weights"] = request.origin()
     if changed := [
-        f"{key} was {before[key]}"
+        f"{key.removesuffix('_name')} was {before[key]}"
         for key, value in asked.items()
         if value is not None and value != before.get(key, value)
     ]:

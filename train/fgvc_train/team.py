@@ -29,6 +29,15 @@ class Team:
 
     rank, size = 0, 1
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        # Leaving the group in order would wait for peers that are waiting for this process.
+        atexit.unregister(distributed.destroy_process_group)
+        if self.size > 1 and not failure:
+            atexit.register(distributed.destroy_process_group)
+
     @property
     def leads(self) -> bool:
         return self.rank == 0
@@ -118,7 +127,6 @@ def assemble(place: torch.device) -> Team:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return Team()
     team = _Launched(place.type == "cpu")
-    atexit.register(distributed.destroy_process_group)
     if not team.leads:
         logging.disable(logging.WARNING)
     return team

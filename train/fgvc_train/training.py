@@ -38,7 +38,7 @@ def train(request: TrainingRequest) -> Run:
     device = choose_device(request.device)
     team = assemble(device.place)
     workplace = Workplace(device, team, request.accumulate)
-    with ExitStack() as claimed:
+    with team, ExitStack() as claimed:
         stage = team.ask_leader(partial(stage_of, request.out, request.resume))
         begin = partial(_reopen, stage=stage) if stage else partial(_begin, workplace=workplace)
         config, photos, backbone = team.ask_leader(partial(begin, request))
@@ -71,7 +71,8 @@ def train(request: TrainingRequest) -> Run:
             raise RunError(
                 f"The GPU ran out of memory at {config.recipe.batch_size // workplace.slices} "
                 "photos a pass. Repeat the command with --resume --accumulate "
-                f"{2 * request.accumulate}, which halves that and keeps the batch size."
+                f"{2 * request.accumulate}, which halves that and keeps the batch size. If no "
+                "smaller pass is allowed, train in a new folder with a lower --size."
             ) from error
         except OSError as error:
             raise RunError(
@@ -84,7 +85,7 @@ def train(request: TrainingRequest) -> Run:
 def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
     method, origin, seed = method_name(request.method), request.origin(), request.seed or 0
     kind, on_gpu = method_class(method), workplace.device.is_gpu
-    earlier = Run.open(request.init) if request.init else None
+    earlier = request.earlier_run()
     if earlier:
         name, size = earlier.config.backbone, earlier.config.size
         if request.backbone not in (None, name):
@@ -92,7 +93,7 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
     elif request.recipe == "paper":
         name, size = auto.PAPER_BACKBONE, auto.PAPER_SIZE
     else:
-        name, size = auto.BACKBONE, auto.auto_size(on_gpu)
+        name, size = auto.auto_backbone(request.size, on_gpu)
     name, size = request.backbone or name, size if request.size is None else request.size
     check_size(size)
     backbone = _first_backbone(request, name, size, seed)
@@ -102,9 +103,11 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
     else:
         defaults = auto.auto_settings(kind, backbone, origin != RANDOM, workplace.team.size)
     if earlier:
-        defaults["warm_start"] = True
+        # How these photos must be framed does not depend on the recipe.
+        framing = earlier.config.recipe.model_dump(include={"resize", "crop_fraction", "flip"})
+        defaults |= framing | {"warm_start": True}
     recipe, settings = resolve_settings(method, defaults, request.changes)
-    spent = {photo.digest for photo in earlier.photos().split("train")} if earlier else ()
+    spent = earlier.photos().trained_on() if earlier else ()
     photos = prepare_photos(request.data, recipe.val_fraction, seed, recipe.cache(size), spent)
     if request.recipe != "paper":
         count = len(photos.split("train"))
@@ -119,6 +122,7 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
         labels=photos.labels,
         parts=photos.parts,
         seed=seed,
+        recipe_name=request.recipe or "auto",
         recipe=recipe,
         settings=settings,
     )
@@ -139,10 +143,10 @@ def _reopen(request: TrainingRequest, stage: Stage) -> _Start:
 
 def _first_backbone(request: TrainingRequest, name: str, size: int, seed: int) -> Backbone:
     torch.manual_seed(seed)
-    if not request.init:
+    if not (earlier := request.earlier_run()):
         return create_backbone(name, size, request.weights or PRETRAINED)
     backbone = create_backbone(name, size)
-    copy_weights(Run.open(request.init).load_model().backbone, backbone)
+    copy_weights(earlier.load_model().backbone, backbone)
     return backbone
 
 

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 
 from fgvc_train.feed import Batch
 from fgvc_train.methods.fusion import FusionHead
+from tests.support import build
 
 CLASSES = 4
 
@@ -29,7 +32,8 @@ def fitted(vectors, labels, heads):
     batches = [
         Batch(*pair, None, None) for pair in zip(vectors.split(7), labels.split(7), strict=True)
     ]
-    fusion.fit(batches, halves, heads)
+    feed = SimpleNamespace(plain=lambda _: batches, config=build("racnn").config)
+    fusion.fit(feed, halves, heads)
     return lambda vectors: fusion(fusion.embed(halves(vectors)))
 
 

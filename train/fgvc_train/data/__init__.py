@@ -28,7 +28,7 @@ def find_photos(data: Path) -> PhotoSet:
         found = read_official(data.resolve()) or folders.read(data.resolve())
     else:
         found = listing.read(data.parent.resolve() / data.name)
-    return found.holding(with_listed_parts(found.root, found.photos))
+    return found.holding(with_listed_parts(found.root, found.photos, data))
 
 
 def prepare_photos(
@@ -51,6 +51,7 @@ def prepare_photos(
             f"Training needs two classes or more, but {data} has {len(found.labels)} with "
             f"readable photos. {_LAYOUTS}"
         )
+    found = found.model_copy(update={"inherited": tuple(sorted(spent))})
     found = without_leaks(only_classes(found, found.labels), spent)
     return found if found.split("val") else hold_out(found, val_fraction, seed, spent)
 
@@ -58,16 +59,21 @@ def prepare_photos(
 def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
     """The photos that a run began with, in its split, from wherever they are now."""
     found = screen(find_photos(data), cache)
-    now = {(photo.path, photo.label, photo.digest): photo for photo in found.photos}
+    now = {(photo.path, photo.label, photo.digest, photo.split): photo for photo in found.photos}
     kept, changes = [], []
     for photo in before.photos:
-        twin = now.get((photo.path, photo.label, photo.digest))
-        if twin and twin.parts == photo.parts and (twin.split == "test") == (photo.split == "test"):
+        key = photo.path, photo.label, photo.digest
+        twin = now.get((*key, photo.split))
+        if not twin and photo.split == "val":  # It was held out.
+            twin = now.get((*key, "train"))
+        if twin and twin.parts == photo.parts:
             kept.append(twin.model_copy(update={"split": photo.split}))
         else:
             changes.append(photo.path)
-    known = {*changes, *(photo.path for photo in kept)}
-    added = [photo.path for photo in found.split("train") if photo.path not in known]
+    # What was skipped when the run began is skipped again.
+    usable = without_leaks(only_classes(found, found.labels), set(before.inherited))
+    known = {photo.path for photo in before.photos}
+    added = [p.path for p in usable.photos if p.path not in known and p.split != "test"]
     if changes or added:
         differences = {"Gone or changed": changes, "New": added}
         raise DataError(
@@ -75,7 +81,7 @@ def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
             + "".join(f"{kind}: {some(paths)}. " for kind, paths in differences.items() if paths)
             + "Restore them, or train in a new folder."
         )
-    return PhotoSet.of(found.root, kept, found.banner)
+    return before.model_copy(update={"root": found.root}).holding(kept)
 
 
 def only_classes(found: PhotoSet, labels: Collection[str]) -> PhotoSet:

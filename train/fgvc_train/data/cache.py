@@ -4,11 +4,15 @@ Entries are named by a photo's content, so they never go stale. What training se
 whether or not an entry is there, or can be written.
 """
 
+import errno
+import logging
 import os
+import shutil
 import struct
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -23,11 +27,15 @@ from fgvc.framing import Frame, Preprocessing
 from fgvc.images import ImageSource, Picture, decode
 from fgvc_train.data.photos import Photo, PhotoSet
 
+logger = logging.getLogger(__name__)
+
 # A checksum of the rest, and the photo's upright width and height.
 _HEADER = struct.Struct("<III")
 # A photo is copied if that leaves at most this share of its side.
 _WORTHWHILE = 0.7
 _QUALITY = 95
+# Left free for checkpoints.
+_SPARE_BYTES = 5 * 10**9
 # Enough to show that a photo decodes.
 THUMBNAIL = Preprocessing(size=16)
 
@@ -107,9 +115,23 @@ def _read(entry: Path) -> Copy | None:
 
 def _write(entry: Path, picture: Picture, encoded: bytes) -> Copy:
     rest = _HEADER.pack(0, picture.width, picture.height)[4:] + encoded
-    with suppress(OSError):
+    folder = entry.parents[2]
+    try:
         # The photos may be private.
-        entry.parents[2].mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if shutil.disk_usage(folder).free < _SPARE_BYTES:
+            raise OSError(errno.ENOSPC, "Its disk is nearly full")
         entry.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(entry, struct.pack("<I", zlib.crc32(rest)) + rest)
+    except OSError as error:
+        _warn_once(folder, error.strerror)
     return Copy(encoded, picture.width, picture.height)
+
+
+@cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    logger.warning(
+        "%s cannot take more photos (%s), so large ones are decoded in every epoch. Make room, or "
+        "name another folder in FGVC_CACHE.",
+        *(folder, cause),
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fgvc_train.data.photos import SPLIT_NAMES, Photo, PhotoSet, Skipped, Split
+from fgvc_train.errors import DataError
 
 _LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
@@ -13,8 +14,18 @@ Found = Iterator[Photo | Skipped]
 
 
 def read(root: Path) -> PhotoSet:
-    folders = [entry.name for entry in _entries(root) if entry.is_dir() and _is_visible(entry.name)]
+    folders = [
+        entry.name for entry in _entries(root) if _is_folder(entry) and _is_visible(entry.name)
+    ]
     splits = {name: split for name in folders if (split := SPLIT_NAMES.get(name.lower()))}
+    if [*splits.values()] == ["train"] and len(folders) > 1:
+        (train,) = splits
+        if not any(_is_folder(e) and _is_visible(e.name) for e in _entries(root / train)):
+            return PhotoSet.of(root, _classes(root, "", "train"))
+        raise DataError(
+            f"In {root}, '{train}' could be one class among the folders beside it, or the training "
+            f"split. If it is the split, name {root / train}. If it is a class, rename its folder."
+        )
     if "train" in splits.values() or (folders and len(splits) == len(folders)):
         return PhotoSet.of(root, _splits(root, splits))
     return PhotoSet.of(root, _classes(root, "", "train"))
@@ -24,7 +35,7 @@ def _splits(root: Path, splits: dict[str, Split]) -> Found:
     for entry in _entries(root):
         if entry.name in splits:
             yield from _classes(root, f"{entry.name}/", splits[entry.name])
-        elif entry.is_dir() and _is_visible(entry.name):
+        elif _is_folder(entry) and _is_visible(entry.name):
             yield Skipped(_printable(entry.name), "It is not in train/, val/ or test/.")
 
 
@@ -33,7 +44,7 @@ def _classes(root: Path, parent: str, split: Split) -> Found:
         path = parent + entry.name
         if not _is_visible(entry.name):
             yield _hidden(path)
-        elif entry.is_dir():
+        elif _is_folder(entry):
             # macOS stores accents as separate characters; the same name must be the same class.
             label = unicodedata.normalize("NFC", entry.name)
             found = list(_files(root, path, label, split, frozenset({root})))
@@ -56,7 +67,7 @@ def _files(root: Path, folder: str, label: str, split: Split, ancestors: frozens
         path = f"{folder}/{entry.name}"
         if not _is_visible(entry.name):
             yield _hidden(path)
-        elif entry.is_dir():
+        elif _is_folder(entry):
             yield from _files(root, path, label, split, ancestors | {real})
         elif path != _printable(path):
             yield Skipped(_printable(path), "Its name is not UTF-8. Rename it.")
@@ -67,6 +78,11 @@ def _files(root: Path, folder: str, label: str, split: Split, ancestors: frozens
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         return sorted(entries, key=lambda entry: entry.name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads nowhere counts as a file, which screening then reports."""
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
 
 
 def _is_visible(name: str) -> bool:

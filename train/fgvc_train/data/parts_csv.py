@@ -20,10 +20,10 @@ MOST_PARTS = 4
 _CORNERS = ("x1", "y1", "x2", "y2")
 
 
-def with_listed_parts(root: Path, photos: tuple[Photo, ...]) -> tuple[Photo, ...]:
+def with_listed_parts(root: Path, photos: tuple[Photo, ...], data: Path) -> tuple[Photo, ...]:
     """`photos` with the parts that the file lists, or as they are if there is no file."""
     files = sorted(path for path in root.iterdir() if path.name.lower() == "parts.csv")
-    if not files:
+    if not files or files[-1].samefile(data):
         return photos
     spellings: dict[str, list[str]] = defaultdict(list)
     for photo in photos:

@@ -49,6 +49,8 @@ class PhotoSet(Record):
     photos: tuple[Photo, ...]
     # Rows of pixels at the bottom of every photo that are no part of it.
     banner: int = 0
+    # Digests of what the runs before this one, through --init, were trained on.
+    inherited: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = Field(default=(), exclude=True)
 
     @classmethod
@@ -68,6 +70,9 @@ class PhotoSet(Record):
     def split(self, name: Split) -> list[Photo]:
         return [photo for photo in self.photos if photo.split == name]
 
+    def trained_on(self) -> set[str]:
+        return {*self.inherited, *(photo.digest for photo in self.split("train"))}
+
     def holding(self, found: Iterable[Photo | Skipped]) -> Self:
         """Other photos in place of its own. What was skipped adds up."""
         found = list(found)
@@ -75,6 +80,7 @@ class PhotoSet(Record):
             root=self.root,
             photos=tuple(entry for entry in found if isinstance(entry, Photo)),
             banner=self.banner,
+            inherited=self.inherited,
             skipped=(*self.skipped, *(entry for entry in found if isinstance(entry, Skipped))),
         )
 

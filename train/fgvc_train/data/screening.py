@@ -5,10 +5,10 @@ from itertools import chain
 
 from fgvc.errors import ImageError
 from fgvc.files import sha256
-from fgvc.images import decode, require_image
+from fgvc.images import Picture, decode, require_image
 from fgvc.machine import usable_cores
 from fgvc.parallel import chunks, map_ahead
-from fgvc_train.data.cache import THUMBNAIL, PhotoCache
+from fgvc_train.data.cache import THUMBNAIL, Copy, PhotoCache
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.progress import progress_bar
 
@@ -36,7 +36,11 @@ def _inspect(found: PhotoSet, photo: Photo, cache: PhotoCache | None) -> Iterato
     try:
         require_image(path)  # first, so that a video among the photos is not hashed
         photo = photo.model_copy(update={"digest": sha256(path)[:DIGEST_LENGTH]})
-        seen = cache.read(found, photo) if cache else decode(found.source(photo), THUMBNAIL.frame)
+        seen: Copy | Picture
+        if cache and photo.split != "test":
+            seen = cache.read(found, photo)
+        else:
+            seen = decode(found.source(photo), THUMBNAIL.frame)
     except ImageError as error:
         yield Skipped(photo.path, str(error).removeprefix(f"{path}: "))
         return

@@ -43,7 +43,7 @@ class Row(NamedTuple):
 def read_rows(file: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
     """The rows under the header, which names `columns` in any order and case, and maybe others."""
     lines = read_lines(file)
-    start, delimiter, header = _header(lines, columns)
+    start, delimiter, header = _header(file, lines, columns)
     wanted = [*columns, *(name for name in optional if name in header)]
     if wrong := [column for column in wanted if header.count(column) != 1]:
         raise _error(
@@ -64,7 +64,7 @@ def read_rows(file: Path, columns: Sequence[str], optional: Sequence[str] = ()) 
         yield Row(file, line, {name: named.get(name, "") for name in wanted}, delimiter != ",")
 
 
-def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
+def _header(file: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line and delimiter that give the most of `columns`: a title may stand above them."""
     candidates = (
         (number, delimiter, [name.strip().strip('"').lower() for name in line.split(delimiter)])
@@ -72,8 +72,10 @@ def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[st
         for delimiter in _DELIMITERS
     )
     number, delimiter, _ = max(candidates, key=lambda found: len({*columns} & {*found[2]}))
-    cells = next(csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True), [])
-    return number, delimiter, [name.strip().lower() for name in cells]
+    _, cells = next(
+        _records(file, lines[number : number + 1], number + 1, delimiter), (0, list[str]())
+    )
+    return number, delimiter, [name.lower() for name in cells]
 
 
 def read_lines(file: Path) -> list[str]:

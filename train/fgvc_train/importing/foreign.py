@@ -38,8 +38,6 @@ class Foreign:
         self.source = _CONTAINERS.get(container)
         if path.suffix == ".model":
             self.source = "official"
-        elif not self.source and not any(key.startswith(_PARALLEL) for key in content):
-            self.source = "hawkeye"
         self._used: set[str] = set()
 
     def error(self, cause: str) -> RunError:
