@@ -36,6 +36,8 @@ def log_to_terminal() -> None:
 def run(app: typer.Typer, extras: str) -> None:
     """Run a command whose libraries come with `extras`."""
     log_to_terminal()
+    # A label in another script must not end a command whose output goes to a file.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except ModuleNotFoundError as error:

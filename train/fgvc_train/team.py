@@ -79,7 +79,7 @@ class _Launched(Team):
             kwargs_handlers=[
                 InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=_PATIENCE),
                 # A phase need not reach every weight of its modules.
-                DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
+                DistributedDataParallelKwargs(find_unused_parameters=True),
             ],
         )
         self.rank, self.size = self._accelerator.process_index, self._accelerator.num_processes
