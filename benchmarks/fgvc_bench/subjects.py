@@ -79,8 +79,8 @@ def run_of(bundle: Bundle) -> Run:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the progress lines of training and export."""
-    logging.disable(logging.INFO)
+    """Hide what training and export say about photos that are not the user's."""
+    logging.disable(logging.WARNING)
     try:
         yield
     finally:
