@@ -12,6 +12,7 @@ from typer import Option
 from fgvc import command
 from fgvc.errors import FgvcError
 from fgvc.machine import usable_cores
+from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE
 
 Backbone = Annotated[str, Option(help="A timm model's name.")]
 Size = Annotated[int, Option(min=16, help="The input's side in pixels.")]
@@ -24,15 +25,13 @@ Seconds = Annotated[float, Option(min=0.1, max=3600, help="For each row or round
 Rounds = Annotated[int, Option(min=1, max=100, help="Of each rival.")]
 Reports = Annotated[Path, Option(help="The folder for the report.")]
 
-# The papers' own, on which speed is measured.
-DEFAULT_BACKBONE, DEFAULT_SIZE = "resnet50.tv_in1k", 448
 REPORTS = Path("reports")
 _BATCHES = [1, 4]
 
 
 def overhead(
-    backbone: Backbone = DEFAULT_BACKBONE,
-    size: Size = DEFAULT_SIZE,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
     runtime: Runtimes = None,
     batch: Batches = None,
     seconds: Seconds = 60,
@@ -57,8 +56,8 @@ def overhead(
 
 def latency(
     method: MethodName = "dcl",
-    backbone: Backbone = DEFAULT_BACKBONE,
-    size: Size = DEFAULT_SIZE,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
     runtime: Runtimes = None,
     batch: Batches = None,
     seconds: Seconds = 30,
@@ -83,8 +82,8 @@ def load(
     data: Annotated[
         Path | None, Option(help="Upload these photos.  [default: generated, 500 x 375]")
     ] = None,
-    backbone: Backbone = DEFAULT_BACKBONE,
-    size: Size = DEFAULT_SIZE,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
     runtime: Annotated[str, Option(help="As for fgvc-serve.")] = "auto",
     workers: Annotated[
         list[int] | None, Option(min=1, help="Repeat for several.  [default: the server's]")
@@ -127,8 +126,8 @@ def peers(
     case: Annotated[
         list[Case] | None, Option(help="Repeat for several.  [default: all that can run]")
     ] = None,
-    backbone: Backbone = DEFAULT_BACKBONE,
-    size: Size = DEFAULT_SIZE,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
     seconds: Seconds = 8,
     rounds: Rounds = 3,
     out: Reports = REPORTS,
@@ -175,8 +174,8 @@ def methods(
 
 
 def training(
-    backbone: Backbone = DEFAULT_BACKBONE,
-    size: Size = DEFAULT_SIZE,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
     photos: Annotated[int, Option(min=32, help="In an epoch.")] = 128,
     files: Annotated[int, Option(min=0, help="The most to scan; 0 leaves that out.")] = 200_000,
     rounds: Rounds = 3,
@@ -194,8 +193,8 @@ def training(
 
 
 def gpu(
-    backbone: Backbone = DEFAULT_BACKBONE,
-    size: Size = DEFAULT_SIZE,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
     minutes: Annotated[float, Option(min=1, help="Steps that do not fit are left out.")] = 8,
     out: Reports = REPORTS,
 ) -> None:

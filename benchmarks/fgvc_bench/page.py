@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from fgvc.errors import FgvcError
 from fgvc.files import read_versioned, write_atomically
 from fgvc_bench.charts import draw
 from fgvc_bench.report import Report, cell
+from fgvc_bench.templates import render_page
 
 TITLES = {
     "peers": "Beside LitServe",
@@ -27,12 +26,7 @@ def write_page(folder: Path) -> Path:
             f"{folder} holds no reports. Run a benchmark such as `fgvc-bench latency` first, or "
             "name their folder with --out."
         )
-    templates = Environment(
-        loader=PackageLoader("fgvc_bench", "."), autoescape=True, undefined=StrictUndefined
-    )
     reports = [read_versioned(path, Report, FgvcError) for path in paths]
-    page = templates.get_template("page.html").render(
-        reports=reports, titles=TITLES, draw=draw, cell=cell
-    )
-    write_atomically(folder / "report.html", page.encode())
+    page = render_page(__package__, reports=reports, titles=TITLES, draw=draw, cell=cell)
+    write_atomically(folder / "report.html", page)
     return folder / "report.html"

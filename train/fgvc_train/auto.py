@@ -9,8 +9,6 @@ from fgvc_train.backbone import Backbone
 from fgvc_train.methods.base import Method
 from fgvc_train.recipe import Recipe
 
-PAPER_BACKBONE, PAPER_SIZE = "resnet50.tv_in1k", 448
-
 # ConvNeXt and ViT, which have no batch norm, come with features that are easier to harm than to
 # better.
 _GENTLE = {

@@ -17,7 +17,7 @@ History = list[dict[str, float]]
 
 class Progress(BaseModel):
     # The steps done. Format 1 was written only between epochs, and lacks it.
-    step: int | None = 0
+    step: int = 0
     history: History = []
     # Over the steps of the unfinished epoch: each term's sum and count, and photos and seconds.
     sums: dict[str, tuple[float, float]] = {}
@@ -41,8 +41,7 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
     if not path.is_file():
         return None
     tensors, notes = load_tensors(path)
-    fields: dict[str, Any] = {"step": None} | {name: json.loads(v) for name, v in notes.items()}
-    return tensors, Progress(**fields)
+    return tensors, Progress(**{name: json.loads(value) for name, value in notes.items()})
 
 
 def restore(

@@ -28,7 +28,7 @@ class RunConfig(Record):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return self.cache.preprocessing
+        return self.recipe.preprocessing(self.size)
 
     @property
     def cache(self) -> PhotoCache:

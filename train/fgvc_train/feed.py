@@ -99,6 +99,9 @@ class _Batches(Dataset[Any]):
     labels: list[int]
     config: RunConfig
 
+    def __post_init__(self) -> None:
+        self._cache = self.config.cache
+
     def __getitem__(self, draw: Draw) -> tuple[Tensor, ...] | ImageError:
         photos = [self.photos[index] for index in draw.indices]
         random = None if draw.key is None else np.random.default_rng([self.config.seed, *draw.key])
@@ -115,10 +118,9 @@ class _Batches(Dataset[Any]):
         )
 
     def _view(self, photo: Photo, random: np.random.Generator | None) -> View:
-        cache = self.config.cache
         if photo.split != "train":
-            return plain_view(cache.served(self.source, photo))
-        source = cache.source(self.source, photo)
+            return plain_view(self._cache.served(self.source, photo))
+        source = self._cache.source(self.source, photo)
         if random is None:
-            return plain_view(decode(source, cache.preprocessing.frame))
+            return plain_view(decode(source, self._cache.preprocessing.frame))
         return random_view(source, self.config, random)

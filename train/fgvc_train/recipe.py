@@ -60,6 +60,8 @@ class Recipe(Record):
             return 0.1 ** sum(progress >= step for step in self.lr_steps)
         return (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
 
+    def preprocessing(self, size: int) -> Preprocessing:
+        return Preprocessing(size=size, resize=self.resize, crop_fraction=self.crop_fraction)
+
     def cache(self, size: int) -> PhotoCache:
-        served = Preprocessing(size=size, resize=self.resize, crop_fraction=self.crop_fraction)
-        return PhotoCache(served, self.zoom[0])
+        return PhotoCache(self.preprocessing(size), self.zoom[0])

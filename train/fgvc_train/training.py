@@ -16,7 +16,7 @@ from fgvc_train.device import choose_device
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.first_stage import train_first_stage
 from fgvc_train.loop import Trainer
-from fgvc_train.methods import method_class, method_name
+from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class, method_name
 from fgvc_train.methods.base import Method
 from fgvc_train.methods.branches import copy_weights
 from fgvc_train.request import TrainingRequest, check_size, require_same_settings, resolve_settings
@@ -91,7 +91,7 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
         if request.backbone not in (None, name):
             raise SettingsError(f"The run in {earlier.folder} has {name}. Leave out --backbone.")
     elif request.recipe == "paper":
-        name, size = auto.PAPER_BACKBONE, auto.PAPER_SIZE
+        name, size = PAPER_BACKBONE, PAPER_SIZE
     else:
         name, size = auto.auto_backbone(request.size, on_gpu)
     name, size = request.backbone or name, size if request.size is None else request.size

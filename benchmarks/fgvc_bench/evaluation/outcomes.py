@@ -1,12 +1,10 @@
 """The photos that can judge a bundle, and what it answers for each."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from fgvc.bundle import Bundle
 from fgvc.classifier import Classifier
-from fgvc.images import ImageSource
 from fgvc_export.trained_on import read_trained_on
 from fgvc_train.data import Photo, PhotoSet, find_photos, only_classes
 from fgvc_train.data.findings import report_skipped
@@ -57,11 +55,8 @@ def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[Phot
 
 def classify_photos(classifier: Classifier, photos: PhotoSet) -> list[Outcome]:
     with progress_bar() as bar:
-
-        def sources() -> Iterator[ImageSource]:
-            yield from map(photos.source, bar.track(photos.photos, description="Classifying"))
-
-        answers = classifier.classify(sources(), TOP_K)
+        tracked = bar.track(photos.photos, description="Classifying")
+        answers = classifier.classify(map(photos.source, tracked), TOP_K)
     return [
         Outcome(
             photo,

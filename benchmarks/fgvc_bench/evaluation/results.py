@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import simplejpeg
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fgvc.classifier import Classifier
 from fgvc.files import write_atomically
@@ -16,6 +15,7 @@ from fgvc.images import decode
 from fgvc.tables import write_csv
 from fgvc_bench.evaluation import scores
 from fgvc_bench.evaluation.outcomes import Outcome
+from fgvc_bench.templates import render_page
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import Skipped
 
@@ -66,10 +66,8 @@ def publish(
     write_csv(out / "skipped.csv", Skipped._fields, photos.skipped)
 
     right = sorted((o for o in outcomes if o.rank == 1), key=lambda outcome: outcome.probability)
-    templates = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
-    )
-    page = templates.get_template("page.html").render(
+    page = render_page(
+        __package__,
         name=classifier.name,
         subject=subject,
         notes=notes,
@@ -79,7 +77,7 @@ def publish(
         classes=classes,
         thumbnail=partial(_thumbnail, photos),
     )
-    write_atomically(out / "report.html", page.encode())
+    write_atomically(out / "report.html", page)
     print(f"The intervals are of 95 %. The mistakes are in {out / 'report.html'} and mistakes.csv.")
 
 

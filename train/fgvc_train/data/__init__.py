@@ -52,8 +52,8 @@ def prepare_photos(
             f"readable photos. {_LAYOUTS}"
         )
     found = found.model_copy(update={"inherited": tuple(sorted(spent))})
-    found = without_leaks(only_classes(found, found.labels), spent)
-    return found if found.split("val") else hold_out(found, val_fraction, seed, spent)
+    found = without_leaks(only_classes(found, found.labels))
+    return found if found.split("val") else hold_out(found, val_fraction, seed)
 
 
 def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
@@ -71,7 +71,8 @@ def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
         else:
             changes.append(photo.path)
     # What was skipped when the run began is skipped again.
-    usable = without_leaks(only_classes(found, found.labels), set(before.inherited))
+    found = found.model_copy(update={"inherited": before.inherited})
+    usable = without_leaks(only_classes(found, found.labels))
     known = {photo.path for photo in before.photos}
     added = [p.path for p in usable.photos if p.path not in known and p.split != "test"]
     if changes or added:

@@ -14,13 +14,11 @@ Found = Iterator[Photo | Skipped]
 
 
 def read(root: Path) -> PhotoSet:
-    folders = [
-        entry.name for entry in _entries(root) if _is_folder(entry) and _is_visible(entry.name)
-    ]
+    folders = _subfolders(root)
     splits = {name: split for name in folders if (split := SPLIT_NAMES.get(name.lower()))}
     if [*splits.values()] == ["train"] and len(folders) > 1:
         (train,) = splits
-        if not any(_is_folder(e) and _is_visible(e.name) for e in _entries(root / train)):
+        if not _subfolders(root / train):
             return PhotoSet.of(root, _classes(root, "", "train"))
         raise DataError(
             f"In {root}, '{train}' could be one class among the folders beside it, or the training "
@@ -78,6 +76,10 @@ def _files(root: Path, folder: str, label: str, split: Split, ancestors: frozens
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         return sorted(entries, key=lambda entry: entry.name)
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return [e.name for e in _entries(folder) if _is_folder(e) and _is_visible(e.name)]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -2,13 +2,12 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection
 
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.errors import DataError
 
 
-def hold_out(photos: PhotoSet, fraction: float, seed: int, spent: Collection[str]) -> PhotoSet:
+def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
     """Move a share of each class's training photos to `val`.
 
     Photos are drawn by content, so copies stay together, and file names and their order do not
@@ -21,6 +20,7 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int, spent: Collection[str
         labels[photo.digest].add(photo.label)
 
     held_out: set[str] = set()
+    spent = set(photos.inherited)
     for members in digests.values():
         # A photo filed under two classes could not be scored.
         clear = [digest for digest in members if len(labels[digest]) == 1]
@@ -41,9 +41,10 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int, spent: Collection[str
     )
 
 
-def without_leaks(photos: PhotoSet, spent: Collection[str]) -> PhotoSet:
+def without_leaks(photos: PhotoSet) -> PhotoSet:
     """A copy of a training photo would flatter every score, and one of a test photo tune on it."""
     trained, tested = ({p.digest: p.path for p in photos.split(s)} for s in ("train", "test"))
+    spent = set(photos.inherited)
 
     def checked(photo: Photo) -> Photo | Skipped:
         if photo.split != "train" and photo.digest in trained:

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
-from fgvc_train.data.photos import PhotoSet
+from fgvc_train.data.photos import Box, PhotoSet
 from fgvc_train.errors import DataError
 
 K = TypeVar("K")
@@ -49,6 +49,11 @@ def lines(path: Path) -> Iterator[str]:
 def table(path: Path) -> dict[str, str]:
     """Id -> the rest of its line."""
     return dict(line.split(maxsplit=1) for line in lines(path))
+
+
+def read_boxes(path: Path, corners: Callable[[str], Box]) -> dict[str, Box]:
+    """By image id. A copy of a set may come without them."""
+    return {image: corners(row) for image, row in table(path).items()} if path.is_file() else {}
 
 
 def readable(names: Mapping[K, str]) -> dict[K, str]:

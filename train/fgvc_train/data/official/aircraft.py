@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fgvc_train.data.official import table
+from fgvc_train.data.official import read_boxes, table
 from fgvc_train.data.photos import Box, Photo, PhotoSet, Split
 
 # Each photo ends in a strip with its photographer's name, which could give a class away.
@@ -15,9 +15,7 @@ def recognises(root: Path) -> bool:
 
 
 def read(root: Path) -> PhotoSet:
-    box_file = root / "images_box.txt"
-    rows = table(box_file) if box_file.is_file() else {}
-    boxes = {image: _corners(row) for image, row in rows.items()}
+    boxes = read_boxes(root / "images_box.txt", _corners)
     photos = (
         Photo(path=f"images/{image}.jpg", label=variant, split=split, box=boxes.get(image))
         for split, name in _LISTS.items()

@@ -21,8 +21,9 @@ def read(root: Path) -> PhotoSet:
     if not _is_one_folder(root):
         return PhotoSet.of(root, _two_folders(root))
     listed = variables(root / "cars_annos.mat")
+    names = _names(listed)
     photos = (
-        _photo(row["relative_im_path"], row, listed, "test" if row["test"] else "train")
+        _photo(row["relative_im_path"], row, names, "test" if row["test"] else "train")
         for row in listed["annotations"]
     )
     return PhotoSet.of(root, photos)
@@ -34,7 +35,7 @@ def _is_one_folder(root: Path) -> bool:
 
 def _two_folders(root: Path) -> Iterator[Photo | Skipped]:
     devkit = root / "devkit"
-    meta = variables(devkit / "cars_meta.mat")
+    names = _names(variables(devkit / "cars_meta.mat"))
     lists: dict[Split, Path] = {"train": devkit / "cars_train_annos.mat"}
     if labelled := [f / _TEST_LIST for f in (root, devkit) if (f / _TEST_LIST).is_file()]:
         lists["test"] = labelled[0]
@@ -45,10 +46,14 @@ def _two_folders(root: Path) -> Iterator[Photo | Skipped]:
         if (root / folder / folder).is_dir():  # as some mirrors nest it
             folder = f"{folder}/{folder}"
         for row in variables(path)["annotations"]:
-            yield _photo(f"{folder}/{row['fname']}", row, meta, split)
+            yield _photo(f"{folder}/{row['fname']}", row, names, split)
 
 
-def _photo(path: str, row: dict[str, Any], meta: dict[str, Any], split: Split) -> Photo:
+def _names(listed: dict[str, Any]) -> dict[int, str]:
+    return dict(enumerate(listed["class_names"], 1))
+
+
+def _photo(path: str, row: dict[str, Any], names: dict[int, str], split: Split) -> Photo:
     x1, y1, x2, y2 = (float(row[f"bbox_{corner}"]) for corner in ("x1", "y1", "x2", "y2"))
-    label = dict(enumerate(meta["class_names"], 1))[int(row["class"])]
+    label = names[int(row["class"])]
     return Photo(path=path, label=label, split=split, box=(x1 - 1, y1 - 1, x2, y2))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from fgvc_train.data.official import lines, readable, table
+from fgvc_train.data.official import lines, read_boxes, readable, table
 from fgvc_train.data.official.keypoints import Point, part_boxes
 from fgvc_train.data.photos import Box, Photo, PhotoSet
 
@@ -17,9 +17,7 @@ def read(root: Path) -> PhotoSet:
     # NABirds also lists the groups above its classes.
     names = readable({key: listed[key] for key in set(classes.values())})
     is_training = table(root / "train_test_split.txt")
-    box_file = root / "bounding_boxes.txt"
-    rows = table(box_file) if box_file.is_file() else {}
-    boxes = {image: _corners(row) for image, row in rows.items()}
+    boxes = read_boxes(root / "bounding_boxes.txt", _corners)
     keypoints = _visible_keypoints(root / "parts")
     photos = (
         Photo(
