@@ -16,7 +16,8 @@ from fgvc.errors import (
     VerificationError,
 )
 
-# ONNX Runtime reads this once, on import. Every stage imports this package before it.
+# ONNX Runtime and Ray read these on starting. Every stage imports this package before them.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:

@@ -1,18 +1,20 @@
 """A graph's outputs for one image, as the answer that Python and HTTP callers both get."""
 
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from fgvc.calibration import Vector, probabilities, unit
 from fgvc.errors import FgvcError
 from fgvc.images import Picture
-from fgvc.manifest import Manifest
+from fgvc.manifest import PAIR_GRAPH, Manifest
 
 Row = Mapping[str, NDArray[np.float32]]
 StageName = Literal["small", "full"]
+Box = tuple[int, int, int, int]
 DEFAULT_TOP_K = 5
 
 
@@ -24,15 +26,28 @@ class Prediction(BaseModel):
 
 class Region(BaseModel):
     name: str
-    box: tuple[int, int, int, int] = Field(description="x1, y1, x2, y2 in the upright photo")
+    box: Box = Field(description="x1, y1, x2, y2 in the upright photo")
+
+
+class Heatmap(BaseModel):
+    grid: list[list[float]] = Field(description="Rows from the top, of 0 (least) to 1 (most)")
+    box: Box = Field(description="What the grid covers. A padded input reaches past the photo.")
 
 
 class Answer(BaseModel):
     model: str
     version: str
+    unknown: bool | None = Field(
+        None, description="The photo seems to be of none of the classes. Null if uncalibrated."
+    )
+    familiarity: float | None = Field(None, description="The score behind it: unknown below 0")
     stage: StageName = Field(description="`small` where a cascade's first stage gave the answer")
     predictions: list[Prediction] = Field(description="The likeliest class first")
     regions: list[Region] = Field(description="Where the method looked closer, if it does")
+    size: tuple[int, int] | None = Field(None, description="The upright photo's width and height")
+    heatmap: Heatmap | None = Field(
+        None, description="With `explain`: what spoke for the top class", exclude_if=lambda v: not v
+    )
 
     @property
     def label(self) -> str:
@@ -43,44 +58,82 @@ class Answer(BaseModel):
         return self.predictions[0].probability
 
 
-def answer(
-    name: str, manifest: Manifest, row: Row, picture: Picture, top_k: int, stage: StageName = "full"
-) -> Answer:
+class Reading(NamedTuple):
+    """What the stage that answered made of an image."""
+
+    stage: StageName
+    row: Row
+    picture: Picture
+    temperature: float
+    familiarity: float | None
+
+    @property
+    def unknown(self) -> bool | None:
+        return None if self.familiarity is None else self.familiarity < 0
+
+    @property
+    def probabilities(self) -> NDArray[np.float64]:
+        return probabilities(self.row["logits"], self.temperature)
+
+    @property
+    def embedding(self) -> Vector:
+        return unit(self.row["embedding"])
+
+
+def require_finite(logits: Vector) -> None:
+    if not np.isfinite(logits).all():
+        raise FgvcError("The model overflowed on this image. Load it with the variant fp32.")
+
+
+def answer(name: str, manifest: Manifest, reading: Reading, top_k: int, explain: bool) -> Answer:
     if top_k < 1:
         raise FgvcError(f"top_k must be at least 1, not {top_k}.")
-    logits = row["logits"]
-    if not np.isfinite(logits).all():
-        raise FgvcError(
-            f"The model '{name}' overflowed on this image. Load it with the variant fp32."
-        )
-    odds = np.exp(logits - logits.max(), dtype=np.float64)
-    ranked = np.argsort(-logits, kind="stable")[:top_k]
-    probabilities = odds[ranked] / odds.sum()
+    stage, row, picture, _, familiarity = reading
+    ranked = np.argsort(-row["logits"], kind="stable")[:top_k]
+    chances = reading.probabilities[ranked]
     return Answer(
         model=name,
         version=manifest.version,
+        unknown=reading.unknown,
+        familiarity=familiarity,
         stage=stage,
         predictions=[
             Prediction(label=manifest.labels[index], index=index, probability=probability)
-            for index, probability in zip(ranked.tolist(), probabilities.tolist(), strict=True)
+            for index, probability in zip(ranked.tolist(), chances.tolist(), strict=True)
         ],
         regions=[
             Region(name=region, box=_in_photo(row["boxes"][index], picture))
             for index, region in enumerate(manifest.regions if stage == "full" else ())
         ],
+        size=(picture.width, picture.height),
+        heatmap=_heatmap(row["heatmap"], picture) if explain and "heatmap" in row else None,
     )
 
 
 def pair_answers(
-    name: str, manifest: Manifest, row: Row, pictures: list[Picture], top_k: int
+    name: str, manifest: Manifest, alone: Sequence[Reading], pair: Row, top_k: int, explain: bool
 ) -> list[Answer]:
-    return [
-        answer(name, manifest, {"logits": row[output]}, picture, top_k)
-        for output, picture in zip(("logits", "partner_logits"), pictures, strict=True)
-    ]
+    """The paired graph gives the classes. Whether each is unknown, and its map, are its own."""
+    calibration, answers = manifest.calibration(PAIR_GRAPH, "fp32"), []
+    for reading, output in zip(alone, ("logits", "partner_logits"), strict=True):
+        require_finite(logits := pair[output])
+        together = reading._replace(
+            row={**reading.row, "logits": logits},
+            temperature=calibration.temperature if calibration else 1,
+        )
+        # The map is that of the class which the image has alone.
+        same_class = bool(logits.argmax() == reading.row["logits"].argmax())
+        answers.append(answer(name, manifest, together, top_k, explain and same_class))
+    return answers
 
 
-def _in_photo(box: NDArray[np.float32], picture: Picture) -> tuple[int, int, int, int]:
+def _heatmap(values: NDArray[np.float32], picture: Picture) -> Heatmap:
+    grid = (values.astype(np.float64) - values.min()) / max(float(np.ptp(values)), 1e-12)
+    x1, y1, x2, y2 = map(round, picture.frame[:4])
+    return Heatmap(grid=grid.clip(0, 1).round(3).tolist(), box=(x1, y1, x2, y2))
+
+
+def _in_photo(box: NDArray[np.float32], picture: Picture) -> Box:
     """From 0..1 over the network's input to the photo's pixels."""
     left, top, right, bottom, _, _ = picture.frame
     corners = box.reshape(2, 2) * (right - left, bottom - top) + (left, top)

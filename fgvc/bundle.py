@@ -41,7 +41,7 @@ class Bundle:
         suited = self.variants(graph, runtime)
         for name, precision in suited.items():
             if precision == variant:
-                return GraphFile(self, graph, precision, self._confirmed(name))
+                return GraphFile(self, graph, precision, self.confirmed(name))
         flag = "--torch" if runtime == "torch" else f"--{variant}"
         if (runtime, variant) == ("tensorrt", "int8"):
             flag += " --tensorrt"
@@ -53,11 +53,11 @@ class Bundle:
             f"{self.folder} has no {variant} variant for the {runtime} runtime. {remedy}."
         )
 
-    def _confirmed(self, name: str) -> Path:
+    def confirmed(self, name: str) -> Path:
         path = self.folder / name
         if not path.is_file():
             raise BundleError(f"{path} is missing. Copy the whole bundle, or export it again.")
-        if sha256(path) != self.manifest.files[name]:
+        if sha256(path) != self.manifest.files.get(name):
             raise BundleError(
                 f"{path} does not have the hash in {MANIFEST_FILE}: it was damaged or changed "
                 "after export. Copy the bundle again, or export it again."

@@ -1,24 +1,35 @@
 """The cascade: a cheap first stage answers the photos that it is sure of, and sends on the rest."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fgvc.answers import Row, StageName
+from fgvc.answers import Reading, Row, StageName, require_finite
+from fgvc.calibration import Judge
 from fgvc.colour import Pixels
-from fgvc.images import ImageSource, Picture, decode
+from fgvc.formats import ImageSource
+from fgvc.framing import Frame
+from fgvc.images import Guard, Picture, decode
 from fgvc.manifest import MAIN_GRAPH, SMALL_GRAPH, Manifest
 
 
 class Stage(NamedTuple):
     name: StageName
     graph: str
+    judge: Judge
     threshold: float | None = None
 
-    def accepts(self, row: Row) -> bool:
-        return self.threshold is None or bool(is_sure(row["logits"], self.threshold))
+    def read(self, row: Row, picture: Picture) -> Reading | None:
+        """None where the photo must go on. Only the last stage calls a photo unknown."""
+        if self.threshold is None:
+            require_finite(row["logits"])
+        elif not is_sure(row["logits"], self.threshold):
+            return None
+        reading = Reading(self.name, row, picture, self.judge.temperature, self.judge.margin(row))
+        return None if self.threshold is not None and reading.unknown else reading
 
 
 class Prepared(NamedTuple):
@@ -29,15 +40,25 @@ class Prepared(NamedTuple):
 class Route:
     """The graphs that a photo meets in turn, until one accepts it. The last accepts all."""
 
-    def __init__(self, manifest: Manifest, threshold: float | None) -> None:
-        self._manifest = manifest
-        first = [] if threshold is None else [Stage("small", SMALL_GRAPH, threshold)]
-        self.stages = [*first, Stage("full", MAIN_GRAPH)]
+    def __init__(self, manifest: Manifest, judges: Mapping[str, Judge]) -> None:
+        """`judges` has one for each graph that is open."""
+        self.manifest = manifest
+        self.stages = self.full_only = [Stage("full", MAIN_GRAPH, judges[MAIN_GRAPH])]
+        if SMALL_GRAPH in judges:
+            first = Stage("small", SMALL_GRAPH, judges[SMALL_GRAPH], manifest.cascade_threshold)
+            self.stages = [first, *self.full_only]
 
-    def prepare(self, source: ImageSource) -> Prepared:
-        picture, graphs = decode(source, self._manifest.preprocessing.frame), self._manifest.graphs
-        inputs = {graph: shrink(picture.pixels, graphs[graph].size) for _, graph, _ in self.stages}
-        return Prepared(picture, inputs)
+    def prepare(self, source: ImageSource, guard: Guard | None = None) -> Prepared:
+        return self._inputs(decode(source, self.manifest.preprocessing.frame, guard))
+
+    def as_given(self, pixels: Pixels) -> Prepared:
+        """For the main graph's own input, [S,S,3]."""
+        size = len(pixels)
+        return self._inputs(Picture(pixels, Frame.whole(size, size), size, size))
+
+    def _inputs(self, picture: Picture) -> Prepared:
+        graphs = {stage.graph: self.manifest.graphs[stage.graph] for stage in self.stages}
+        return Prepared(picture, {n: shrink(picture.pixels, g.size) for n, g in graphs.items()})
 
 
 def shrink(pixels: Pixels, size: int) -> Pixels:

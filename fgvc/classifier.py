@@ -1,24 +1,27 @@
 """A loaded bundle: images in, answers out."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from typing import Self, overload
+from typing import Self, TypeGuard, TypeVar, overload
 
 import numpy as np
 
-from fgvc.answers import DEFAULT_TOP_K, Answer, answer, pair_answers
+from fgvc.answers import DEFAULT_TOP_K, Answer, Reading, answer, pair_answers
 from fgvc.bundle import Bundle
-from fgvc.cascade import Prepared, Route
-from fgvc.errors import BundleError
-from fgvc.images import ImageSource
+from fgvc.calibration import Judge, Vector
+from fgvc.cascade import Prepared, Route, Stage
+from fgvc.errors import BundleError, ImageError
+from fgvc.formats import ImageSource
 from fgvc.machine import usable_cores
 from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, is_quantised
 from fgvc.parallel import chunks, map_ahead
 from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, rows
+
+T = TypeVar("T")
 
 
 class Classifier:
@@ -30,7 +33,6 @@ class Classifier:
         self.name = bundle.name
         self.manifest = bundle.manifest
         self.cascade_threshold = self.manifest.cascade_threshold if cascade else None
-        self._route = Route(self.manifest, self.cascade_threshold)
         self.runtimes: dict[str, Runtime] = {}
         with ExitStack() as opened:
             for graph in self.manifest.graphs:
@@ -39,6 +41,8 @@ class Classifier:
                 wanted = "auto" if variant == "int8" and not is_quantised(graph) else variant
                 self.runtimes[graph] = open_runtime(bundle, graph, runtime, wanted, options)
                 opened.callback(self.runtimes[graph].close)
+            judges = {g: Judge.of(bundle, g, r.file.precision) for g, r in self.runtimes.items()}
+            self.route = Route(self.manifest, judges)
             self._opened = opened.pop_all()
 
     @property
@@ -51,34 +55,54 @@ class Classifier:
         return self.manifest.labels
 
     @overload
-    def classify(self, images: ImageSource, top_k: int = ...) -> Answer: ...  # type: ignore[overload-overlap]
+    def classify(self, images: ImageSource, top_k: int = ..., explain: bool = ...) -> Answer: ...  # type: ignore[overload-overlap]
     @overload
-    def classify(self, images: Iterable[ImageSource], top_k: int = ...) -> list[Answer]: ...
     def classify(
-        self, images: ImageSource | Iterable[ImageSource], top_k: int = DEFAULT_TOP_K
+        self, images: Iterable[ImageSource], top_k: int = ..., explain: bool = ...
+    ) -> list[Answer]: ...
+    def classify(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        top_k: int = DEFAULT_TOP_K,
+        explain: bool = False,
     ) -> Answer | list[Answer]:
         """Classify a path, encoded bytes, a PIL image or a uint8 RGB array, or a list of them."""
-        single = isinstance(images, str | bytes | bytearray | memoryview | np.ndarray)
-        if single or not isinstance(images, Iterable):
-            return self._answers([self._route.prepare(images)], top_k)[0]  # type: ignore[arg-type]
-        # Several batches at a time, so that those which a first stage sends on still fill one.
-        size, calls = (
-            len(self._route.stages) ** 2 * self.runtime.max_batch,
-            self.runtime.concurrency,
-        )
-        photos = map_ahead(self._route.prepare, images, usable_cores(), 2 * size)  # type: ignore[arg-type]
-        batches = map_ahead(partial(self._answers, top_k=top_k), chunks(photos, size), calls, calls)
-        return list(chain.from_iterable(batches))
+        if _are_several(images):
+            return list(map(_or_raise, self.classify_each(images, top_k, explain)))
+        reading = self._read_one(images, self.route.stages)
+        return answer(self.name, self.manifest, reading, top_k, explain)
+
+    def classify_each(
+        self, images: Iterable[ImageSource], top_k: int = DEFAULT_TOP_K, explain: bool = False
+    ) -> Iterator[Answer | ImageError]:
+        """In order and in flat memory. An image that cannot be read gives its error."""
+        for reading in self._read_each(images, self.route.stages):
+            if isinstance(reading, ImageError):
+                yield reading
+            else:
+                yield answer(self.name, self.manifest, reading, top_k, explain)
 
     def classify_pair(
-        self, image: ImageSource, partner: ImageSource, top_k: int = DEFAULT_TOP_K
+        self,
+        image: ImageSource,
+        partner: ImageSource,
+        top_k: int = DEFAULT_TOP_K,
+        explain: bool = False,
     ) -> list[Answer]:
         """Classify two images, each in the light of the other. Needs a paired graph."""
         if PAIR_GRAPH not in self.runtimes:
             raise BundleError(no_pair_graph(self.name, self.manifest.method))
-        pictures = [self._route.prepare(source).picture for source in (image, partner)]
-        (row,) = rows(self.runtimes[PAIR_GRAPH].run(*([p.pixels] for p in pictures)))
-        return pair_answers(self.name, self.manifest, row, pictures, top_k)
+        alone = [self._read_one(source, self.route.full_only) for source in (image, partner)]
+        (row,) = rows(self.runtimes[PAIR_GRAPH].run(*([r.picture.pixels] for r in alone)))
+        return pair_answers(self.name, self.manifest, alone, row, top_k, explain)
+
+    def embed(self, images: ImageSource | Iterable[ImageSource]) -> Vector:
+        """A unit vector [D], or for a list [N,D]. Always the full model's, never a cascade's."""
+        if not _are_several(images):
+            return self._read_one(images, self.route.full_only).embedding
+        vectors = [_or_raise(r).embedding for r in self._read_each(images, self.route.full_only)]
+        width = self.manifest.graphs[MAIN_GRAPH].outputs["embedding"]
+        return np.array(vectors, np.float32).reshape(-1, *width)
 
     def close(self) -> None:
         """Free the GPU's memory now rather than at exit."""
@@ -97,19 +121,51 @@ class Classifier:
         cascade = "" if self.cascade_threshold is None else ", as a cascade"
         return f"{len(self.labels)} classes, {self.runtime}{cascade}"
 
-    def _answers(self, photos: list[Prepared], top_k: int) -> list[Answer]:
-        answers: dict[int, Answer] = {}
-        for stage in self._route.stages:
-            if rest := [index for index in range(len(photos)) if index not in answers]:
-                images = [photos[index].inputs[stage.graph] for index in rest]
-                outputs = self.runtimes[stage.graph].run(images)
-                for index, row in zip(rest, rows(outputs), strict=True):
-                    if stage.accepts(row):
-                        picture = photos[index].picture
-                        answers[index] = answer(
-                            self.name, self.manifest, row, picture, top_k, stage.name
-                        )
-        return [answers[index] for index in range(len(photos))]
+    def _read_one(self, image: object, stages: Sequence[Stage]) -> Reading:
+        return _or_raise(self._read([self._prepare(image)], stages)[0])
+
+    def _read_each(
+        self, images: Iterable[ImageSource], stages: Sequence[Stage]
+    ) -> Iterator[Reading | ImageError]:
+        # Several batches at a time, so that those which a first stage sends on still fill one.
+        size, calls = len(stages) ** 2 * self.runtime.max_batch, self.runtime.concurrency
+        cores = usable_cores()
+        photos = map_ahead(self._prepare, images, cores, max(2 * size, cores))
+        read = partial(self._read, stages=stages)
+        return chain.from_iterable(map_ahead(read, chunks(photos, size), calls, calls))
+
+    def _prepare(self, image: object) -> Prepared | ImageError:
+        try:
+            return self.route.prepare(image)  # type: ignore[arg-type]
+        except ImageError as error:
+            return error
+
+    def _read(
+        self, photos: Sequence[Prepared | ImageError], stages: Sequence[Stage]
+    ) -> list[Reading | ImageError]:
+        results: dict[int, Reading | ImageError] = {
+            index: photo for index, photo in enumerate(photos) if isinstance(photo, ImageError)
+        }
+        for stage in stages:
+            if rest := {i: _or_raise(p) for i, p in enumerate(photos) if i not in results}:
+                outputs = self.runtimes[stage.graph].run(
+                    [photo.inputs[stage.graph] for photo in rest.values()]
+                )
+                for (index, photo), row in zip(rest.items(), rows(outputs), strict=True):
+                    if reading := stage.read(row, photo.picture):
+                        results[index] = reading
+        return [results[index] for index in range(len(photos))]
+
+
+def _are_several(images: object) -> TypeGuard[Iterable[ImageSource]]:
+    is_one = isinstance(images, str | bytes | bytearray | memoryview | np.ndarray)
+    return not is_one and isinstance(images, Iterable)
+
+
+def _or_raise(result: T | ImageError) -> T:
+    if isinstance(result, ImageError):
+        raise result
+    return result
 
 
 def no_pair_graph(name: str, method: str) -> str:

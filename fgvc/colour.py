@@ -1,61 +1,63 @@
-"""Any Pillow mode and colour profile as 8-bit sRGB."""
-
-import io
-from functools import lru_cache
+"""Any Pillow mode as 8-bit RGB, with transparency on white."""
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image
+
+from fgvc.spaces import icc_transform
 
 Pixels = NDArray[np.uint8]
 
-_SRGB = ImageCms.createProfile("sRGB")
-_LEVELS = np.arange(0, 256, 51, dtype=np.uint8)
-_SWATCHES = np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), axis=-1).reshape(1, -1, 3)
+# A large image is converted in strips of about this many pixels, which spares copies of it all.
+_STRIP_PIXELS = 2**20
+# A PNG names its transparent colour at its own depth, while Pillow's pixels have 8 bits.
+_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 
 
-def flatten(image: Image.Image) -> Pixels:
-    """[H,W,3] pixels, with transparency on white. RGB values stay in the image's own profile."""
+def load_pixels(image: Image.Image) -> None:
+    """`image.load()`, which also brings a PNG's transparent colour to the pixels' depth."""
+    tiles, key = getattr(image, "tile", None), image.info.get("transparency")
+    if image.format == "PNG" and tiles and key and (scale := _KEY_SCALES.get(tiles[0].args)):
+        scaled = (np.array(key) * scale).astype(int).tolist()
+        image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled
+    image.load()
+
+
+def flatten(image: Image.Image, reduction: int = 1) -> Pixels:
+    """[H,W,3], shrunk by a whole factor. RGB values stay in the image's own colour space."""
+    tags = getattr(image, "tag_v2", {})
+    depth = min(tags.get(ExifTags.Base.BitsPerSample, (16,))[0], 16)
+    if reduction == 1 and image.width * image.height <= _STRIP_PIXELS:
+        return np.asarray(_as_rgb(image, depth))
+    width, height = (-(-side // reduction) for side in image.size)
+    pixels = np.empty((height, width, 3), np.uint8)
+    rows = max(1, _STRIP_PIXELS // image.width // reduction)
+    for top in range(0, height, rows):
+        box = 0, top * reduction, image.width, min((top + rows) * reduction, image.height)
+        pixels[top : top + rows] = np.asarray(_as_rgb(image.crop(box), depth).reduce(reduction))
+    return pixels
+
+
+def _as_rgb(image: Image.Image, depth: int) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, whose range is unknown")
     if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values instead of scaling them.
-        values = np.asarray(image)
-        grey = (values.clip(0, 65535) >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
+        image = _grey_of_8_bits(image, depth)
     elif image.has_transparency_data:
         overlay = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(overlay, mask=overlay)
-    elif image.mode == "CMYK" and (transform := _transform(_profile(image), "CMYK")):
+    elif image.mode == "CMYK" and (transform := icc_transform(image, "CMYK")):
         image = transform.apply(image)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def to_srgb(pixels: Pixels, source: Image.Image) -> Pixels:
-    transform = _transform(_profile(source), "RGB")
-    return np.asarray(transform.apply(Image.fromarray(pixels))) if transform else pixels
-
-
-def _profile(image: Image.Image) -> bytes | None:
-    profile = image.info.get("icc_profile")
-    return profile if isinstance(profile, bytes) else None  # A TIFF's tag may have any type.
-
-
-@lru_cache(maxsize=8)
-def _transform(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where there is nothing to do. Like browsers, we ignore a profile that does not fit."""
-    if not profile:
-        return None
-    try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), _SRGB, mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None
-    if mode == "RGB":
-        # Most embedded profiles are sRGB under one of its many names.
-        converted = np.asarray(transform.apply(Image.fromarray(_SWATCHES)), dtype=np.int16)
-        if np.abs(converted - _SWATCHES).max() <= 1:
-            return None
-    return transform
+def _grey_of_8_bits(image: Image.Image, depth: int) -> Image.Image:
+    """Pillow's own conversion clips the values instead of scaling them."""
+    values = np.asarray(image)
+    if values.min() < 0 or values.max() >= 2**depth:
+        raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
+    grey = (values >> (depth - 8)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -3,12 +3,27 @@
 import logging
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
 from fgvc.errors import FgvcError, install_command
 
 _PACKAGES = ("fgvc", "fgvc_train", "fgvc_export", "fgvc_serve", "fgvc_bench")
+
+# The options of every command that loads a bundle.
+RuntimeName = Annotated[str, typer.Option(help="auto, tensorrt, cuda, torch or cpu.")]
+Variant = Annotated[str, typer.Option(help="auto, fp32, fp16 or int8.")]
+Cascade = Annotated[
+    bool, typer.Option(help="Let a bundle's first stage, if it has one, answer the easy photos.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, or several: cuda:0,1.")]
+# And of those that can run on Ray.
+Cluster = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; auto finds it.")
+]
+Cpus = Annotated[int, typer.Option(min=1, help="With --ray: the cores for each copy of a model.")]
+Gpus = Annotated[float, typer.Option(min=0, max=1, help="With --ray: each copy's share of a GPU.")]
 
 
 def application(*commands: Callable[..., None], summary: str | None = None) -> typer.Typer:
@@ -33,14 +48,15 @@ def log_to_terminal() -> None:
         logger.propagate = False
 
 
-def run(app: typer.Typer, extras: str) -> None:
+def run(app: typer.Typer, extras: str, **settings: str) -> None:
     """Run a command whose libraries come with `extras`."""
     log_to_terminal()
     # A label in another script must not end a command whose output goes to a file.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app()
+        app(**settings)
     except ModuleNotFoundError as error:
+        extras = "ray" if error.name == "ray" else extras
         sys.exit(f"Error: {error.name} is not installed. Run {install_command(extras)}.")
     except (FgvcError, OSError) as error:
         sys.exit(f"Error: {error}")

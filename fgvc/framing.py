@@ -1,5 +1,6 @@
 """Which part of a photo a network sees, and at what size."""
 
+from math import inf
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -18,6 +19,17 @@ class Frame(NamedTuple):
     bottom: float
     width: int
     height: int
+
+    @classmethod
+    def whole(cls, width: int, height: int, longest_side: float = inf) -> "Frame":
+        """All of a photo, shrunk if it must be."""
+        scale = min(1, longest_side / max(width, height))
+        return cls(0, 0, width, height, max(1, round(scale * width)), max(1, round(scale * height)))
+
+    @property
+    def spare_detail(self) -> float:
+        """The photo's pixels for each of the frame's, along the axis that has fewer."""
+        return min((self.right - self.left) / self.width, (self.bottom - self.top) / self.height)
 
 
 class Preprocessing(Record):

@@ -1,44 +1,38 @@
 """The one path from an image to pixels, for training, export, the library and the server."""
 
-import io
-import os
-import struct
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import re
+from collections.abc import Callable
 from math import ceil
-from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
-from fgvc.colour import Pixels, flatten, to_srgb
-from fgvc.errors import ImageError
+from fgvc.colour import Pixels, flatten, load_pixels
+from fgvc.formats import DECODER_FAULTS, FORMATS, JPEG_FORMATS, ImageSource, opened
 from fgvc.framing import Frame
+from fgvc.spaces import to_srgb
 
-ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
 Framing = Callable[[int, int], Frame]
+# Told an image's pixels and the most bytes that decoding them takes, it may raise to stop that.
+Guard = Callable[[int, int], None]
 
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
-MAX_PIXELS = 250_000_000
 PADDING = (128, 128, 128)
 
-# Pillow's only size setting is process-wide, and its default refuses a 200 MP phone photo.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 # Photos are decoded side by side, so threads within one resize would only compete for the cores.
 cv2.setNumThreads(0)
 
 # EXIF orientation -> OpenCV's flip code. From 5 on, a transposition comes first.
 _FLIPS: dict[object, int] = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _TRANSPOSED = (5, 6, 7, 8)
-# Pillow passes on whatever a malformed field makes its parsers raise.
-_DECODER_FAULTS = (
-    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error),
-    *(TypeError, LookupError, ArithmeticError),
-)
+# Per pixel that a decoder gives: Pillow's image, our array, and that array turned upright.
+_COPIES_BYTES = 10
+# From this size on, an image of any format shrinks by a whole factor before it is resized.
+_LARGE_PIXELS = 4_000_000
+# A scan's marker, with a length that fits its number of components.
+_SCAN_START = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02)")
 
 
 class Picture(NamedTuple):
@@ -50,124 +44,24 @@ class Picture(NamedTuple):
     height: int
 
 
-def decode(source: ImageSource, framing: Framing) -> Picture:
+def decode(source: ImageSource, framing: Framing, guard: Guard | None = None) -> Picture:
     """Cut from an image the frame that `framing` chooses, given its upright width and height."""
-    with _opened(source) as (image, file):
-        if file is None or image.format not in ("JPEG", "MPO"):
-            return _cut(image, framing, None)
-        file.seek(0)
-        return _cut(image, framing, file.read())
-
-
-def require_image(source: ImageSource) -> None:
-    """Raise what `decode` would for the header alone."""
-    with _opened(source):
-        pass
-
-
-@contextmanager
-def _opened(source: ImageSource) -> Iterator[tuple[Image.Image, BinaryIO | None]]:
-    """An image whose header has been read. Whatever fails in the block becomes an `ImageError`."""
-    is_path = isinstance(source, str | os.PathLike)
-    try:
-        with ExitStack() as stack:
-            file: BinaryIO | None = None
-            if isinstance(source, str | os.PathLike):
-                file = stack.enter_context(_open_file(Path(source)))
-            elif isinstance(source, bytes | bytearray | memoryview):
-                file = io.BytesIO(source)
-            yield stack.enter_context(_open(file)) if file else _wrap(source), file
-    except (ImageError, Image.DecompressionBombError, *_DECODER_FAULTS) as cause:
-        error = _as_image_error(cause)
-        raise ImageError(f"{source!s}: {error}" if is_path else str(error), error.code) from cause
-
-
-def _open_file(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise ImageError(
-            f"The file cannot be read: {error.strerror}.", "unreadable_file"
-        ) from error
-
-
-def _as_image_error(error: BaseException) -> ImageError:
-    if isinstance(error, ImageError):
-        return error
-    if isinstance(error, Image.DecompressionBombError):
-        return _too_large()
-    return ImageError(
-        f"The image cannot be decoded: {error}. Save or copy it again.", "broken_image"
-    )
-
-
-def _open(file: BinaryIO) -> Image.Image:
-    if not file.read(1):
-        raise ImageError("The image is empty (0 bytes).", "empty_image")
-    try:
-        return Image.open(file, formats=FORMATS)
-    except UnidentifiedImageError as error:
-        raise ImageError(
-            f"The content is not an image in a supported format. Use {', '.join(FORMATS)}.",
-            "not_an_image",
-        ) from error
-
-
-def _orientation(image: Image.Image) -> object:
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation)
-    except _DECODER_FAULTS:
-        return None  # Viewers, too, show a photo with damaged EXIF as it is stored.
-
-
-def _wrap(array: object) -> Image.Image:
-    if isinstance(array, Image.Image):
-        return array
-    if not isinstance(array, np.ndarray):
-        given = type(array).__name__
-    elif array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
-        given = f"a {array.dtype} array of shape {list(array.shape)}"
-    else:
-        return Image.fromarray(array)
-    raise ImageError(
-        "Expected a path, bytes, a PIL image, or a uint8 array of shape [H,W], [H,W,3] (RGB) or "
-        f"[H,W,4], but got {given}.",
-        "not_an_image",
-    )
-
-
-def _too_large() -> ImageError:
-    return ImageError(
-        f"The image has more than {MAX_PIXELS // 10**6} megapixels. Scale it down.",
-        "too_many_pixels",
-    )
-
-
-def _cut(image: Image.Image, framing: Framing, jpeg: bytes | None) -> Picture:
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_large()
-    if 0 in image.size:
-        raise ImageError("The image has no pixels.", "empty_image")
-    if jpeg is None:
-        image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
-    orientation = _orientation(image)
-    width, height = image.size[::-1] if orientation in _TRANSPOSED else image.size
-    frame = framing(width, height)
-
-    pixels = flatten(image) if jpeg is None else _decode_jpeg(image, jpeg, _reduction(frame))
-    if orientation in _TRANSPOSED:
-        pixels = cast(Pixels, cv2.transpose(pixels))
-    if orientation in _FLIPS:
-        pixels = cast(Pixels, cv2.flip(pixels, _FLIPS[orientation]))
-
-    rows, above, below = _span(frame.top / height, frame.bottom / height, len(pixels), frame.height)
-    columns, before, after = _span(
-        frame.left / width, frame.right / width, pixels.shape[1], frame.width
-    )
-    pixels = _resize(
-        pixels[rows, columns], frame.width - before - after, frame.height - above - below
-    )
-    pixels = to_srgb(pixels, image)
+    with opened(source) as (image, file):
+        if file and image.format in JPEG_FORMATS:
+            picture = _read_jpeg(image, file, framing, guard)
+        else:
+            picture = _read_other(image, framing, guard)
+        pixels, frame, width, height = picture
+        rows, above, below = _span(
+            frame.top / height, frame.bottom / height, len(pixels), frame.height
+        )
+        columns, before, after = _span(
+            frame.left / width, frame.right / width, pixels.shape[1], frame.width
+        )
+        pixels = _resize(
+            pixels[rows, columns], frame.width - before - after, frame.height - above - below
+        )
+        pixels = to_srgb(pixels, image, file)
     if above or below or before or after:
         padded = cv2.copyMakeBorder(
             pixels, above, below, before, after, cv2.BORDER_CONSTANT, value=PADDING
@@ -176,25 +70,78 @@ def _cut(image: Image.Image, framing: Framing, jpeg: bytes | None) -> Picture:
     return Picture(pixels, frame, width, height)
 
 
-def _reduction(frame: Frame) -> int:
-    """The most that a JPEG may shrink while it decodes, keeping at least the frame's detail."""
-    spare = min((frame.right - frame.left) / frame.width, (frame.bottom - frame.top) / frame.height)
-    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+def _read_jpeg(
+    image: Image.Image, file: BinaryIO, framing: Framing, guard: Guard | None
+) -> Picture:
+    """All of the photo, shrunk while it decodes as far as the frame's detail allows."""
+    orientation, width, height = _orientation(image)
+    frame = framing(width, height)
+    reduction = next((factor for factor in (8, 4, 2) if factor <= frame.spare_detail), 1)
+    file.seek(0)
+    content = file.read()
+    if guard:
+        count = width * height
+        # A file of several scans is held whole, as coefficients, however far it shrinks.
+        streams = count > 4 * _LARGE_PIXELS and not (
+            image.info.get("progressive") or (image.mode != "L" and _SCAN_START.search(content))
+        )
+        held = 0 if streams else FORMATS["JPEG"] * count
+        guard(count, held + _COPIES_BYTES * count // reduction**2)
+    pixels = _decode_jpeg(image, content, reduction)
+    return Picture(_upright(pixels, orientation), frame, width, height)
+
+
+def _read_other(image: Image.Image, framing: Framing, guard: Guard | None) -> Picture:
+    count = image.width * image.height
+    if guard:
+        spare = min(framing(*size).spare_detail for size in (image.size, image.size[::-1]))
+        copies = _COPIES_BYTES * count // _reduction(count, spare) ** 2
+        guard(count, FORMATS.get(image.format or "", 0) * count + copies)
+    load_pixels(image)  # Loading turns a TIFF upright and removes its tag, so it must come first.
+    orientation, width, height = _orientation(image)
+    frame = framing(width, height)
+    pixels = flatten(image, _reduction(count, frame.spare_detail))
+    return Picture(_upright(pixels, orientation), frame, width, height)
+
+
+def _reduction(count: int, spare_detail: float) -> int:
+    """It leaves twice the frame's detail, so that the result is all but that of one resize."""
+    return max(1, int(spare_detail / 2)) if count > _LARGE_PIXELS else 1
+
+
+def _orientation(image: Image.Image) -> tuple[object, int, int]:
+    """With the upright width and height."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except DECODER_FAULTS:
+        orientation = None  # Viewers, too, show a photo with damaged EXIF as it is stored.
+    width, height = image.size[::-1] if orientation in _TRANSPOSED else image.size
+    return orientation, width, height
+
+
+def _upright(pixels: Pixels, orientation: object) -> Pixels:
+    if orientation in _TRANSPOSED:
+        pixels = cast(Pixels, cv2.transpose(pixels))
+    if orientation in _FLIPS:
+        pixels = cast(Pixels, cv2.flip(pixels, _FLIPS[orientation]))
+    return pixels
 
 
 def _decode_jpeg(image: Image.Image, content: bytes, reduction: int) -> Pixels:
-    if image.mode != "CMYK":
-        try:
-            pixels: Pixels = simplejpeg.decode_jpeg(
-                content,
-                min_width=ceil(image.width / reduction),
-                min_height=ceil(image.height / reduction),
-            )
+    try:
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            content,
+            colorspace="CMYK" if image.mode == "CMYK" else "RGB",
+            min_width=ceil(image.width / reduction),
+            min_height=ceil(image.height / reduction),
+        )
+        if image.mode != "CMYK":  # Pillow knows which of those are stored inverted.
             return pixels
-        except ValueError:
-            # simplejpeg is a third faster, but also stops at harmless flaws such as stray bytes
-            # between markers. Pillow reads those, and refuses a file that is cut short.
-            pass
+    except ValueError as error:
+        # simplejpeg is a third faster, but also stops at harmless flaws such as stray bytes between
+        # markers, which Pillow reads. Pillow would fill in data that is missing with grey.
+        if "premature end" in str(error).lower():
+            raise ValueError("it is cut short") from error
     image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
     return flatten(image)
 

@@ -1,10 +1,11 @@
 """`manifest.json`: all that is needed to run a bundle, and the evidence that it is right."""
 
 import hashlib
+import re
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fgvc.files import Record
 from fgvc.framing import Preprocessing
@@ -16,8 +17,17 @@ SMALL_GRAPH = "small"
 CASCADE = "cascade"
 
 Precision = Literal["fp32", "fp16", "int8"]
-# A bare name, so that a manifest cannot point outside its folder.
-FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+
+
+def _bare(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise ValueError(
+            f"{name!r} is no plain file name, and may lead outside the bundle's folder"
+        )
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_bare)]
 
 
 def is_quantised(graph: str) -> bool:
@@ -75,13 +85,30 @@ class Verification(Record):
     sent_on: float | None = None
 
 
+class Familiarity(Record):
+    """The two scores of held-out photos, and the sum of them that 95 % of such photos reach."""
+
+    energy_mean: float
+    energy_spread: float = Field(gt=0)
+    likeness_mean: float
+    likeness_spread: float = Field(gt=0)
+    threshold: float
+
+
+class Calibration(Record):
+    graph: str
+    variant: Precision
+    temperature: float = Field(gt=0)
+    familiarity: Familiarity | None = None
+
+
 class DroppedPart(Record):
     name: str
     weights: int
 
 
 class Manifest(Record):
-    format_version: int = 2
+    format_version: int = 3
     method: str
     backbone: str
     weights_sha256: str
@@ -98,6 +125,9 @@ class Manifest(Record):
     max_drop: float | None = None
     dropped: tuple[DroppedPart, ...] = ()
     verifications: tuple[Verification, ...] = ()
+    calibrations: tuple[Calibration, ...] = ()
+    # A hash of the photos that those were fitted on.
+    calibrated_on: str | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -111,8 +141,14 @@ class Manifest(Record):
                 raise ValueError(f"{', '.join(sorted(unhashed))} has no hash")
         return self
 
+    def calibration(self, graph: str, precision: str) -> Calibration | None:
+        """FP16 shares FP32's."""
+        key = graph, "int8" if precision == "int8" else "fp32"
+        return next((c for c in self.calibrations if (c.graph, c.variant) == key), None)
+
     @cached_property
     def version(self) -> str:
         """Changes with anything that defines the answers, but not when a variant is added."""
-        identity = self.model_dump_json(include={"weights_sha256", "labels", "preprocessing"})
+        fields = {"weights_sha256", "labels", "preprocessing", "calibrated_on"}
+        identity = self.model_dump_json(include=fields, exclude_none=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:8]

@@ -2,19 +2,28 @@
 
 import csv
 import io
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fgvc.files import write_atomically
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    write_atomically(path, csv_head(header) + b"".join(map(csv_line, rows)))
+
+
+def csv_head(header: Sequence[str]) -> bytes:
+    """Without the mark, Excel reads the file in the system's old code page."""
+    return BOM_UTF8 + csv_line(header)
+
+
+def csv_line(cells: Iterable[object]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in (header, *rows))
-    write_atomically(path, text.getvalue().encode("utf-8-sig"))
+    csv.writer(text).writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
-def _inert(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+def inert(text: str) -> str:
+    runs = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if runs else text

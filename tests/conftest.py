@@ -12,7 +12,7 @@ from fgvc_bench.drawn import draw_birds
 from fgvc_export.exporting import Formats, export
 from fgvc_train.run import Run
 from fgvc_train.training import train
-from tests.support import tiny_request
+from tests.support import photos_in, tiny_request
 
 settings.register_profile("fgvc", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("fgvc")
@@ -85,3 +85,8 @@ def real_data():
     if "FGVC_TEST_DATA" not in os.environ:
         pytest.skip("FGVC_TEST_DATA does not name a folder of real photos")
     return Path(os.environ["FGVC_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def uploads(birds):
+    return [path.read_bytes() for path in photos_in(birds)]

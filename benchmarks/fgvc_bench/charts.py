@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from fgvc_bench.report import Chart, Section, cell
 
-_OURS, _OTHERS = "#1f6fb2", "#9aa7b1"
+OURS, OTHERS = "#1f6fb2", "#9aa7b1"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.family": "sans-serif",
@@ -23,12 +24,16 @@ _STYLE: Any = {
 
 
 def draw(section: Section) -> str:
-    if section.chart is None:
+    if (chart := section.chart) is None:
         return ""
+    height = 0.9 + 0.4 * len(section.rows) if chart.kind == "bars" else 3.6
+    return as_svg(lambda axes: _KINDS[chart.kind](axes, section, chart), (8, height))
+
+
+def as_svg(plot: Callable[[Axes], None], inches: tuple[float, float]) -> str:
     with matplotlib.rc_context(_STYLE):
-        height = 0.9 + 0.4 * len(section.rows) if section.chart.kind == "bars" else 3.6
-        figure = Figure((8, height), layout="constrained")
-        _KINDS[section.chart.kind](figure.subplots(), section, section.chart)
+        figure = Figure(inches, layout="constrained")
+        plot(figure.subplots())
         file = io.StringIO()
         figure.savefig(
             file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -38,7 +43,7 @@ def draw(section: Section) -> str:
 
 def _bars(axes: Axes, section: Section, chart: Chart) -> None:
     names, values = ([row[key] for row in section.rows] for key in (chart.label, chart.x))
-    colours = [_OTHERS if name.startswith("LitServe") else _OURS for name in names]
+    colours = [OTHERS if name.startswith("LitServe") else OURS for name in names]
     axes.bar_label(axes.barh(names, values, color=colours), list(map(cell, values)), padding=4)
     axes.invert_yaxis()
     axes.margins(x=0.08)

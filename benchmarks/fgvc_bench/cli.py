@@ -114,6 +114,43 @@ def load(
     publish("load", sections, out)
 
 
+def stress(
+    bundle: Annotated[
+        Path | None, Option(help="Overload this.  [default: DCL with random weights]")
+    ] = None,
+    backbone: Backbone = PAPER_BACKBONE,
+    size: Size = PAPER_SIZE,
+    seconds: Annotated[float, Option(min=4, max=600, help="Of each overload.")] = 12,
+    rounds: Rounds = 3,
+    requests: Annotated[int, Option(min=0, help="For endurance; 0 leaves that out.")] = 200_000,
+    files: Annotated[int, Option(min=0, help="For fgvc-classify; 0 leaves that out.")] = 100_000,
+    out: Reports = REPORTS,
+) -> None:
+    """Overload a server on loopback, and watch its memory under long use and large uploads."""
+    from fgvc.bundle import Bundle
+    from fgvc_bench import stress as measure
+    from fgvc_bench.client import client_processes, process_pool
+    from fgvc_bench.free import free_bundle
+    from fgvc_bench.report import publish
+    from fgvc_bench.subjects import brief_bundle
+    from fgvc_bench.uploads import generated_uploads
+    from fgvc_export.exporting import Formats
+
+    with TemporaryDirectory() as name, process_pool(client_processes()) as pool:
+        scratch = Path(name)
+        tiny = free_bundle(scratch / "tiny", 64)
+        served = (
+            Bundle.open(bundle)
+            if bundle
+            else brief_bundle(scratch, "dcl", backbone, size, Formats())
+        )
+        sections = [measure.measure_overload(pool, served, generated_uploads(), seconds, rounds)]
+        sections.append(measure.measure_large_uploads(free_bundle(scratch / "free", size)))
+        sections += [measure.measure_endurance(pool, tiny, requests, scratch)] if requests else []
+        sections += [measure.measure_folders(tiny, files, scratch)] if files else []
+    publish("stress", sections, out)
+
+
 class Case(StrEnum):
     fp32 = "fp32"
     trained = "trained"
@@ -232,7 +269,7 @@ def demo(
 
 def main() -> None:
     summary = "Measure fgvc. Each command writes a report as Markdown and JSON."
-    commands = overhead, latency, load, peers, methods, training, gpu, report
+    commands = overhead, latency, load, stress, peers, methods, training, gpu, report
     app = command.application(*commands, summary=summary)
     command.run(app, extras="bench,cpu")
 

@@ -6,9 +6,10 @@ import random
 import re
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from http.client import HTTPConnection
 from itertools import cycle
 from math import ceil
 from pathlib import Path
@@ -24,7 +25,7 @@ from fgvc_serve.listening import run_loop
 
 _WARM_UP_SECONDS = 1.0
 _CORES_PER_CLIENT = 6
-_MOST_CONNECTIONS = 512
+_MOST_CONNECTIONS = 900
 _REQUEST = (
     b"POST /classify HTTP/1.1\r\nHost: %s\r\nContent-Type: application/octet-stream\r\n"
     b"Content-Length: %d\r\n\r\n%s"
@@ -36,6 +37,12 @@ class Traffic(NamedTuple):
     per_second: float
     latencies: list[float]
     failures: int
+
+
+class Reply(NamedTuple):
+    status: int
+    time: float
+    seconds: float  # since its request was due
 
 
 def classify_all(url: str, photos: Sequence[bytes | Path]) -> list[Answer]:
@@ -117,35 +124,54 @@ def generate_arrivals(
     """
     begin = time.time() + _WARM_UP_SECONDS
     count = ceil(rate * seconds / processes)
-    jobs = [pool.submit(_arrive, url, bodies, count, begin, seconds) for _ in range(processes)]
-    results = [latency for job in jobs for latency in job.result()]
-    latencies = [latency for latency in results if latency is not None]
-    return Traffic(len(latencies) / seconds, latencies, len(results) - len(latencies))
+    jobs = [pool.submit(arrive, url, bodies, count, begin, seconds) for _ in range(processes)]
+    replies = [reply for job in jobs for reply in job.result()]
+    latencies = [reply.seconds for reply in replies if reply.status == 200]
+    return Traffic(len(latencies) / seconds, latencies, len(replies) - len(latencies))
 
 
-def _arrive(
+def arrive(
     url: str, bodies: Sequence[bytes], count: int, begin: float, seconds: float
-) -> list[float | None]:
-    """Each request's latency, or None if it failed."""
+) -> list[Reply]:
+    """One process's share of `generate_arrivals`."""
+    address, replies = urlsplit(url), []
+    idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+    room = asyncio.Semaphore(_MOST_CONNECTIONS)
 
-    async def request(session: aiohttp.ClientSession, body: bytes, due: float) -> float | None:
-        async with session.post(f"{url}/classify", data=body) as response:
-            await response.read()
-        return time.time() - due if response.ok else None
+    async def ask(request: bytes, due: float) -> None:
+        async with room:
+            link = (
+                idle.pop()
+                if idle
+                else await asyncio.open_connection(address.hostname, address.port)
+            )
+            link[1].write(request)
+            status = await _status(link[0])
+            replies.append(Reply(status, now := time.time(), now - due))
+            idle.append(link)
 
     async def drive() -> None:
-        connector, sent = aiohttp.TCPConnector(limit=_MOST_CONNECTIONS), []
-        async with aiohttp.ClientSession(connector=connector) as session:
-            times = sorted(begin + seconds * random.random() for _ in range(count))
-            for due, body in zip(times, cycle(bodies)):
+        times = sorted(begin + seconds * random.random() for _ in range(count))
+        async with asyncio.TaskGroup() as asking:
+            for due, request in zip(times, _requests(url, bodies), strict=False):
                 await asyncio.sleep(max(0, due - time.time()))
-                # A timer may fire a little early.
-                sent.append(asyncio.create_task(request(session, body, min(due, time.time()))))
-            latencies.extend(await asyncio.gather(*sent))
+                asking.create_task(ask(request, min(due, time.time())))  # A timer may fire early.
+        for _, writer in idle:
+            writer.close()
 
-    latencies: list[float | None] = []
     run_loop(drive())
-    return latencies
+    return replies
+
+
+def status_of(url: str, route: str, body: bytes | None = None) -> int:
+    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+        connection.request("GET" if body is None else "POST", route, body)
+        return connection.getresponse().status
+
+
+def _requests(url: str, bodies: Sequence[bytes]) -> Iterator[bytes]:
+    # Written out once. A full client would take a fifth of the cores that it shares with a server.
+    return cycle([_REQUEST % (urlsplit(url).netloc.encode(), len(body), body) for body in bodies])
 
 
 def _drive(
@@ -158,8 +184,7 @@ def _drive(
     """
     answers: list[tuple[float, float]] = []
     failures, cold, address = 0, connections, urlsplit(url)
-    # Written out once. A full client would take a fifth of the cores that it shares with a server.
-    requests = cycle([_REQUEST % (address.netloc.encode(), len(body), body) for body in bodies])
+    requests = _requests(url, bodies)
 
     def is_open() -> bool:
         return time.time() < end or len(answers) + failures < max(3 * connections, 8)
@@ -172,7 +197,7 @@ def _drive(
             while is_open():
                 sent = time.time()
                 writer.write(next(requests))
-                if not await _is_answered(reader):
+                if await _status(reader) != 200:
                     failures += 1
                 elif not cold and begin <= (now := time.time()) and is_open():
                     answers.append((now, now - sent))
@@ -185,7 +210,7 @@ def _drive(
     return answers, failures
 
 
-async def _is_answered(reader: asyncio.StreamReader) -> bool:
+async def _status(reader: asyncio.StreamReader) -> int:
     head = await reader.readuntil(b"\r\n\r\n")
     await reader.readexactly(int(re.findall(rb"(?i)content-length: *(\d+)", head)[0]))
-    return head.startswith(b"HTTP/1.1 200")
+    return int(head[9:12])

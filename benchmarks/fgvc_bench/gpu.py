@@ -158,7 +158,7 @@ def _check(bundles: Sequence[Bundle], chosen: Sequence[Target]) -> Section:
     rows = []
     for bundle in bundles:
         run = run_of(bundle)
-        model, photos = run.load_model(), held_out_photos(run, None)
+        model, photos = run.load_model(), held_out_photos(run.config, run.photos(), None)
         references = {
             graph: reference_for(model, graph, photos) for graph in bundle.manifest.graphs
         }

@@ -3,15 +3,22 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import numpy as np
 
 import fgvc
 from fgvc.bundle import Bundle
+from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError
+from fgvc.folders.finding import find_files
+from fgvc.folders.job import Job
+from fgvc.folders.results import ResultFile
 from fgvc.images import decode
 from fgvc_bench.report import Chart, Section
 from fgvc_bench.serving import running_server
@@ -45,6 +52,7 @@ def measure_interfaces(
             "decode": in_turn(lambda body: decode(body, frame)),
             "python": in_turn(classifier.classify),
             "http": in_turn(lambda body: post("/classify", body)),
+            "explained": in_turn(lambda body: post("/classify?explain=true", body)),
         }
         times = interleave(calls, seconds)
         count = max(1, round(seconds / times["python"].mean() / 2 / _BATCH_FILES)) * _BATCH_FILES
@@ -53,17 +61,21 @@ def measure_interfaces(
         kind = f"multipart/form-data; boundary={_BOUNDARY}"
         batched = _duration(lambda: [post("/classify/batch", form, kind) for form in forms])
         listed = _duration(lambda: classifier.classify(many))
+        to_csv, bare = _folder_and_bare(classifier, many)
 
     steps = {
         "Decoding": times["decode"],
         "Model and answer": times["python"] - times["decode"],
         "HTTP, with the client": times["http"] - times["python"],
+        "explain=true adds": times["explained"] - times["http"],
     }
     rates = {
         "classify(photo)": 1 / times["python"].mean(),
         f"classify(list of {count})": count / listed,
         "POST /classify": 1 / times["http"].mean(),
         f"POST /classify/batch, {_BATCH_FILES} files": count / batched,
+        "fgvc-classify to CSV, once started": count / to_csv,
+        "The full model's runtime alone": count / bare,
     }
     return [
         Section(
@@ -77,6 +89,25 @@ def measure_interfaces(
             rows=[{"Call": call, "Photos/s": float(rate)} for call, rate in rates.items()],
         ),
     ]
+
+
+def _folder_and_bare(classifier: Classifier, bodies: Sequence[bytes]) -> tuple[float, float]:
+    """The seconds for these photos as files, and as pixels. Medians of alternate runs."""
+    pixels = [classifier.route.prepare(body).picture.pixels for body in bodies]
+    with TemporaryDirectory() as scratch:
+        job, out = Job(top_k=3), Path(scratch, "results.csv")
+        for number, body in enumerate(bodies):
+            Path(scratch, f"{number}.jpg").write_bytes(body)
+
+        def to_csv() -> None:
+            with ResultFile(out, job, classifier.manifest.version, resume=False) as file:
+                for result in job.run(classifier, find_files([Path(scratch)], [out])):
+                    file.add(result)
+            out.unlink()
+
+        calls = to_csv, partial(classifier.runtime.run, pixels)
+        folder, bare = np.median([[_duration(call) for call in calls] for _ in range(5)], axis=0)
+    return folder, bare
 
 
 def _form(files: Sequence[bytes]) -> bytes:

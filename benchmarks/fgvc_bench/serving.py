@@ -1,11 +1,14 @@
 """A real `fgvc-serve` process on loopback."""
 
+import os
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 from fgvc.errors import FgvcError
@@ -18,22 +21,30 @@ class Server(NamedTuple):
     url: str
     workers: int
     start_up: float  # seconds
-    process: "subprocess.Popen[str]"
+    process: "subprocess.Popen[bytes]"
+    log: Path
 
 
 @contextmanager
 def running_server(
-    *arguments: object, port: int = 0, module: str = "fgvc_serve"
+    *arguments: object,
+    port: int = 0,
+    module: str = "fgvc_serve",
+    environment: Mapping[str, str] = {},
 ) -> Iterator[Server]:
     command = [sys.executable, "-m", module, *map(str, arguments), "--port", str(port)]
+    # The user's own settings, such as an API key, are not this server's.
+    env = {k: v for k, v in os.environ.items() if not k.startswith("FGVC_")} | dict(environment)
     started = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    # A file, so that the log costs what it would in use, and nobody has to keep reading it.
+    with NamedTemporaryFile() as file, subprocess.Popen(command, stdout=file, env=env) as process:
         try:
-            for line in process.stdout or ():
-                if ready := re.match(rf"{READY} (\S+) with (\d+)", line):
-                    yield Server(ready[1], int(ready[2]), time.monotonic() - started, process)
-                    return
-            raise FgvcError("The server did not start. Its error is above.")
+            log = Path(file.name)
+            while not (ready := re.search(rf"{READY} (\S+) with (\d+)", log.read_text())):
+                if process.poll() is not None:
+                    raise FgvcError(f"The server did not start. {log.read_text()}")
+                time.sleep(0.01)
+            yield Server(ready[1], int(ready[2]), time.monotonic() - started, process, log)
         finally:
             process.terminate()
             try:

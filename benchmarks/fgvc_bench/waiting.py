@@ -13,7 +13,6 @@ import numpy as np
 import fgvc
 from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
-from fgvc.command import log_to_terminal
 from fgvc.manifest import MAIN_GRAPH
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
 
@@ -39,10 +38,9 @@ class WaitingRuntime(Runtime):
 
 if __name__ == "__main__":
     from fgvc_serve.server import serve
-    from fgvc_serve.settings import Limits
+    from fgvc_serve.settings import Settings
 
-    log_to_terminal()
     bundle, workers, _, port = sys.argv[1:]
     classifier = fgvc.load(bundle, runtime="cpu")
     classifier.runtimes[MAIN_GRAPH] = WaitingRuntime(classifier.runtime.file)
-    serve({"waiting": classifier}, "127.0.0.1", int(port), int(workers), Limits())
+    serve({"waiting": lambda: classifier}, ("127.0.0.1", int(port)), int(workers), Settings())

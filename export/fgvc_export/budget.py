@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from fgvc.bundle import Bundle
+from fgvc.calibration import Judge
 from fgvc.cascade import is_sure, margins, shrink
 from fgvc.colour import Pixels
 from fgvc.errors import VerificationError
 from fgvc.manifest import CASCADE, MAIN_GRAPH, SMALL_GRAPH, Verification
 from fgvc.runtimes import Runtime, open_runtime
-from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.base import RuntimeOptions, rows
+from fgvc_export.fitting import fit_temperature
 from fgvc_export.statistics import paired_difference
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class _Stages(NamedTuple):
 
     runtime: Runtime
     full: Logits
-    small: Logits | None
+    small: Logits | None  # NaN where it does not know the photo, which then goes on
 
 
 class Verdict(NamedTuple):
@@ -110,7 +111,10 @@ def choose_threshold(
     small: Logits, full: Logits, reference: Logits, labels: NDArray[np.int64], max_drop: float
 ) -> float:
     """The lowest margin such that it, and every higher one, keeps both estimates within budget."""
-    leads = margins(small).ravel()
+    # Photos that go on whatever their margin sort last, and cost what the full model does.
+    goes_on = np.isnan(small[..., 0])
+    leads = np.where(goes_on, 0, margins(small)).ravel()
+    small = np.where(goes_on[..., None], full, small)
     order, within = np.argsort(-leads, kind="stable"), np.ones(len(leads) + 1, dtype=bool)
     for early, late in zip(*(_losses(reference, labels, x) for x in (small, full)), strict=True):
         # drops[k]: with the k surest answered early
@@ -118,7 +122,7 @@ def choose_threshold(
         within &= drops <= max_drop + 1e-9
     answered = max(int(np.logical_and.accumulate(within).sum()) - 1, 0)
     # A sample in which nothing went wrong says nothing of photos less sure than all of it.
-    return float(leads[order[min(answered, len(order) - 1)]])
+    return float(leads[order[min(answered, max(int((~goes_on).sum()) - 1, 0))]])
 
 
 def _losses(
@@ -133,22 +137,11 @@ def _losses(
     labels = np.broadcast_to(labels, reference.shape[:2]).ravel()
     reference, candidate = (x.reshape(len(labels), -1) for x in (reference, candidate))
     rows, one_hot = np.arange(len(labels)), labels[:, None] == np.arange(reference.shape[1])
+    expected = softmax(reference / fit_temperature(reference, labels), axis=1)
     return [
         truth[rows, reference.argmax(1)] - truth[rows, candidate.argmax(1)]
-        for truth in (one_hot.astype(np.float64), _calibrated(reference, labels))
+        for truth in (one_hot.astype(np.float64), expected)
     ]
-
-
-def _calibrated(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The softmax at the temperature that fits the labels best."""
-
-    def surprise(log_scale: float) -> float:
-        scaled = log_softmax(logits.astype(np.float64) * np.exp(log_scale), axis=1)
-        return -float(scaled[np.arange(len(labels)), labels].mean())
-
-    scale = np.exp(minimize_scalar(surprise, bounds=(-3, 3), method="bounded").x)
-    probabilities: NDArray[np.float64] = softmax(logits * scale, axis=1)
-    return probabilities
 
 
 def _require_steady_boxes(boxes: Mapping[Runtime, NDArray[np.float32]]) -> None:
@@ -180,6 +173,11 @@ def _run_all(
             }
             for choice in choices
         ]
+        judges = {
+            first: Judge.of(bundle, SMALL_GRAPH, first.file.precision)
+            for group in opened
+            if (first := group.get(SMALL_GRAPH))
+        }
         labels = []
         boxes: dict[Runtime, list[NDArray[np.float32]]] = {}
         logits: dict[Runtime, list[Logits]] = {r: [] for group in opened for r in group.values()}
@@ -193,6 +191,9 @@ def _run_all(
                         f"{runtime.file.path.name} gives NaN or infinity. No bundle was written."
                     )
                 found.append(outputs["logits"])
+                if runtime in judges:
+                    unknown = [(judges[runtime].margin(row) or 0) < 0 for row in rows(outputs)]
+                    found[-1][unknown] = np.nan
                 if "boxes" in outputs:
                     boxes.setdefault(runtime, []).append(outputs["boxes"])
     _require_steady_boxes({runtime: np.concatenate(found) for runtime, found in boxes.items()})

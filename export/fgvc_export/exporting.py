@@ -25,7 +25,8 @@ from fgvc.manifest import (
 from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_export.budget import judge
-from fgvc_export.heldout import held_out_photos, held_out_views, reference_for
+from fgvc_export.calibration import calibrated
+from fgvc_export.heldout import example_photos, held_out_photos, held_out_views, reference_for
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
@@ -70,7 +71,8 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
         formats = _including(earlier, formats)
     if formats.tensorrt:
         require_runtime("tensorrt", RuntimeOptions())
-    held_out = held_out_photos(run, data)
+    own = run.photos()
+    held_out = held_out_photos(run.config, own, data)
     if held_out.labels is None and (formats.int8 or formats.cascade):
         raise DataError(
             "This run has no photos, and --int8 and --cascade are judged by their accuracy. Name "
@@ -114,7 +116,9 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
                 bundle, name, *reference_for(source.model, name, photos[name]), formats.tensorrt
             )
         ]
-        write_trained_on(folder, run.photos())
+        write_trained_on(folder, own)
+        manifest = calibrated(bundle, held_out.photos, example_photos(own, held_out.photos.root))
+        bundle = Bundle(folder, manifest)
         findings: dict[str, object] = {}
         if formats.int8 or formats.cascade:
             max_drop = DEFAULT_MAX_DROP if formats.max_drop is None else formats.max_drop

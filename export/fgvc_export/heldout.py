@@ -1,5 +1,6 @@
 """The photos that export checks on, and the training model's own results on them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from fgvc.files import sha256
 from fgvc.images import decode
 from fgvc.manifest import PAIR_GRAPH
 from fgvc.probes import probe_images
+from fgvc.progress import progress_bar
 from fgvc.runtimes.base import concatenate
 from fgvc_train.augment import random_view
 from fgvc_train.config import RunConfig
@@ -22,12 +24,11 @@ from fgvc_train.data.screening import screen
 from fgvc_train.device import choose_device
 from fgvc_train.errors import DataError
 from fgvc_train.methods.base import Method, Tensors
-from fgvc_train.progress import progress_bar
-from fgvc_train.run import Run
 
 MOST_PHOTOS = 256
 MOST_VIEWS = 1024
 _VIEWS_EACH = 6
+_FEWEST_EXAMPLES, _MOST_EXAMPLES = 4, 8
 _BATCH = 8
 _GENERATED = 16
 
@@ -45,14 +46,27 @@ class Reference(NamedTuple):
     outputs: Outputs
 
 
-def held_out_photos(run: Run, data: Path | None) -> HeldOut:
+def held_out_photos(config: RunConfig, own: PhotoSet, data: Path | None) -> HeldOut:
     """Generated images stand in for an imported run's, unless `data` names some."""
-    photos, config = _find(run, data), run.config
+    photos = _find(config, own, data)
     if not (first := photos.photos[:MOST_PHOTOS]):
         return HeldOut(probe_images(_GENERATED, config.size, config.size), None, photos)
     pixels = [decode(photos.source(photo), config.preprocessing.frame).pixels for photo in first]
     labels = [config.labels.index(photo.label) for photo in first]
     return HeldOut(np.stack(pixels), np.array(labels), photos)
+
+
+def example_photos(own: PhotoSet, moved_to: Path) -> PhotoSet:
+    """A few training photos of each class, or none if they are gone."""
+    # By hash, since neighbours in a folder are often shots of one scene.
+    shuffled = own.holding(sorted(own.split("train"), key=lambda photo: photo.digest))
+    counts = Counter(photo.label for photo in shuffled.photos)
+    each = max(_FEWEST_EXAMPLES, min(_MOST_EXAMPLES, MOST_VIEWS // max(len(counts), 1)))
+    examples = shuffled.spread(sum(min(count, each) for count in counts.values()))
+    for root in own.root, moved_to:
+        if _all_present(found := examples.model_copy(update={"root": root})):
+            return found
+    return own.holding([])
 
 
 def held_out_views(config: RunConfig, photos: PhotoSet) -> Iterator[tuple[Pixels, int]]:
@@ -66,9 +80,8 @@ def held_out_views(config: RunConfig, photos: PhotoSet) -> Iterator[tuple[Pixels
             yield np.stack(views), config.labels.index(photo.label)
 
 
-def _find(run: Run, data: Path | None) -> PhotoSet:
+def _find(config: RunConfig, own: PhotoSet, data: Path | None) -> PhotoSet:
     """The run's validation photos or, if `data` holds others, those outside its test split."""
-    own = run.photos()
     validation = own.holding(own.split("val")).spread(MOST_VIEWS)
     if data is None:
         if not _all_present(validation):
@@ -79,7 +92,9 @@ def _find(run: Run, data: Path | None) -> PhotoSet:
         return validation
     found = find_photos(data)
     moved = found.holding(validation.photos)
-    return moved if moved.photos and _all_present(moved) else _others(run, found).spread(MOST_VIEWS)
+    if moved.photos and _all_present(moved):
+        return moved
+    return _others(config, own, found).spread(MOST_VIEWS)
 
 
 def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
@@ -110,14 +125,13 @@ def _all_present(photos: PhotoSet) -> bool:
     return all(path.is_file() and sha256(path).startswith(digest) for path, digest in paths.items())
 
 
-def _others(run: Run, found: PhotoSet) -> PhotoSet:
+def _others(config: RunConfig, own: PhotoSet, found: PhotoSet) -> PhotoSet:
     found = found.holding(found.split("val") or found.split("train"))
-    if unknown := {photo.label for photo in found.photos} - set(run.config.labels):
+    if unknown := {photo.label for photo in found.photos} - set(config.labels):
         raise DataError(
             f"{found.root} has classes that the run does not know: {', '.join(sorted(unknown))}. "
             "Give the folders the names that the run was trained with."
         )
-    own = run.photos()
     spent = own.trained_on() | {photo.digest for photo in own.split("test")}
     unseen = [photo for photo in screen(found).photos if photo.digest not in spent]
     if not unseen:

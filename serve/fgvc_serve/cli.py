@@ -1,29 +1,47 @@
 """`fgvc-serve`."""
 
+import os
+import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 import fgvc
-from fgvc.command import application, run
+from fgvc.command import (
+    Cascade,
+    Cluster,
+    Cpus,
+    Device,
+    Gpus,
+    RuntimeName,
+    Variant,
+    application,
+    run,
+)
 from fgvc.errors import FgvcError
-from fgvc_serve.settings import DEFAULT_MAX_QUEUE, Limits
+from fgvc_serve.settings import Access, Limits, Logging, Settings
+
+KEY_VARIABLE = "FGVC_API_KEY"
 
 
 def serve_command(
     bundles: Annotated[
-        list[str], Argument(metavar="[NAME=]BUNDLE...", help="The first is the default model.")
+        list[str],
+        Argument(
+            metavar="[NAME=]BUNDLE...",
+            envvar="FGVC_BUNDLES",
+            help="The first is the default model.",
+        ),
     ],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    runtime: Annotated[str, Option(help="auto, tensorrt, cuda, torch or cpu.")] = "auto",
-    variant: Annotated[str, Option(help="auto, fp32, fp16 or int8.")] = "auto",
-    cascade: Annotated[
-        bool, Option(help="Let a bundle's first stage, if it has one, answer the easy photos.")
-    ] = True,
-    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N, or several: cuda:0,1.")] = "auto",
+    runtime: RuntimeName = "auto",
+    variant: Variant = "auto",
+    cascade: Cascade = True,
+    device: Device = "auto",
     workers: Annotated[
         int | None,
         Option(min=1, help="Processes that parse and decode.  [default: 1; with a GPU, cores - 2]"),
@@ -33,31 +51,108 @@ def serve_command(
     ] = None,
     max_queue: Annotated[
         int, Option(min=1, help="Images in progress per worker; past it, 503.")
-    ] = DEFAULT_MAX_QUEUE,
+    ] = Limits.max_queue,
     max_upload: Annotated[str, Option(help="The size of one image; past it, 413.")] = "64MiB",
+    max_megapixels: Annotated[
+        float, Option(min=0.01, max=Limits.max_pixels / 1e6, help="Of one image; past it, 413.")
+    ] = Limits.max_pixels / 1e6,
+    max_buffer: Annotated[
+        str | None,
+        Option(help="All uploads in a worker; past it, 503.  [default: 1GiB, or 16 uploads]"),
+    ] = None,
+    timeout: Annotated[
+        float,
+        Option(min=0.01, help="Seconds for an answer; past it, 504. A queue of half that is full."),
+    ] = Limits.timeout,
+    api_key_file: Annotated[
+        Path | None, Option(help=f"A file that holds the API key, in place of {KEY_VARIABLE}.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Serve off loopback without an API key.")
+    ] = False,
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(help="A site whose pages may call this server. Repeat for several."),
+    ] = None,
+    log_format: Annotated[
+        Literal["auto", "json", "text"], Option(help="auto is text on a terminal, else json.")
+    ] = "auto",
+    log_level: Annotated[
+        Literal["debug", "info", "error"],
+        Option(help="Which requests to log: all, all but successful GETs, or the server's faults."),
+    ] = "info",
+    ray: Cluster = None,
+    cpus: Cpus = 2,
+    gpus: Gpus = 0,
+    min_replicas: Annotated[int, Option(min=1, help="With --ray.")] = 1,
+    max_replicas: Annotated[
+        int | None, Option(min=1, help="With --ray.  [default: as many as the cluster holds]")
+    ] = None,
 ) -> None:
-    """Serve bundles over HTTP.
+    """Serve bundles over HTTP, with a web page at /.
 
     \b
     Examples:
       fgvc-serve models/dcl
       fgvc-serve birds=models/dcl cars=models/cars --port 9000
+      fgvc-serve models/dcl --host 0.0.0.0 --api-key-file key.txt
+      fgvc-serve /shared/models/dcl --ray auto --gpus 0.25
     """
-    limits = Limits(_byte_count(max_upload), max_queue)
+    upload = _byte_count(max_upload, "--max-upload")
+    buffer = _byte_count(max_buffer, "--max-buffer") if max_buffer else None
+    limits = Limits(
+        max_upload=upload,
+        max_pixels=round(max_megapixels * 1e6),
+        max_queue=max_queue,
+        max_buffer=buffer or max(Limits.max_buffer, 16 * upload),
+        timeout=timeout,
+    )
     from fgvc_serve.server import serve
 
-    classifiers = {
-        name: fgvc.load(
-            path,
-            runtime=runtime,
-            variant=variant,
-            cascade=cascade,
-            device=device,
-            max_batch=max_batch,
+    access = _access(host, api_key_file, allow_unauthenticated, cors_origin or [])
+    as_json = log_format == "json" or (log_format == "auto" and not sys.stdout.isatty())
+    load = partial(
+        fgvc.load,
+        runtime=runtime,
+        variant=variant,
+        cascade=cascade,
+        device=device,
+        max_batch=max_batch,
+    )
+    loaders = {name: partial(load, path) for name, path in _named(bundles).items()}
+    settings = Settings(limits, access, Logging(as_json, log_level))
+    if not ray:
+        serve(loaders, (host, port), workers, settings)
+        return
+    if workers or device != "auto" or (max_replicas or min_replicas) < min_replicas:
+        raise FgvcError(
+            "With --ray, use --cpus and --gpus in place of --workers and --device, and a "
+            "--max-replicas of at least --min-replicas."
         )
-        for name, path in _named(bundles).items()
-    }
-    serve(classifiers, host, port, workers, limits)
+    from fgvc.cluster import Share
+    from fgvc_serve.cluster import serve_on_cluster
+
+    replicas = min_replicas, max_replicas
+    serve_on_cluster(loaders, (host, port), settings, ray, Share(cpus, gpus), replicas)
+
+
+def _access(host: str, key_file: Path | None, unauthenticated: bool, origins: list[str]) -> Access:
+    from fgvc_serve.access import is_loopback
+
+    key = key_file.read_text("utf-8-sig", "replace") if key_file else os.environ.get(KEY_VARIABLE)
+    if key is not None:
+        key = key.strip()
+        if not (key and key.isascii() and key.isprintable()):
+            raise FgvcError(
+                f"{key_file or KEY_VARIABLE} must hold one key, of printable ASCII characters. "
+                "Make one with `openssl rand -hex 24`."
+            )
+    elif not unauthenticated and not is_loopback(host):
+        raise FgvcError(
+            f"On {host or 'every address'}, others could use this server. Set {KEY_VARIABLE} or "
+            "--api-key-file, or pass --allow-unauthenticated."
+        )
+    return Access(key, unauthenticated, tuple(origin.rstrip("/") for origin in origins))
 
 
 def _named(arguments: list[str]) -> dict[str, Path]:
@@ -72,11 +167,11 @@ def _named(arguments: list[str]) -> dict[str, Path]:
         name = name or bundle.name
         if name in folders:
             raise FgvcError(f"Two models are named '{name}'. Rename one with NAME={path}.")
-        folders[name] = bundle.folder
+        folders[name] = bundle.folder.absolute()
     return folders
 
 
-def _byte_count(text: str) -> int:
+def _byte_count(text: str, flag: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     try:
@@ -84,9 +179,12 @@ def _byte_count(text: str) -> int:
     except ValidationError:
         count = 0
     if count <= 0:
-        raise typer.BadParameter(f"'{text}' is no size such as 64MiB.", param_hint="--max-upload")
+        raise typer.BadParameter(f"'{text}' is no size such as 64MiB.", param_hint=flag)
     return count
 
 
 def main() -> None:
-    run(application(serve_command), extras="serve,cpu")
+    # Kubernetes sets FGVC_PORT to an address in each pod beside a service named fgvc.
+    if os.environ.get("FGVC_PORT", "").startswith("tcp://"):
+        del os.environ["FGVC_PORT"]
+    run(application(serve_command), extras="serve,cpu", auto_envvar_prefix="FGVC")

@@ -5,42 +5,36 @@ one process that feeds the device neither parses nor unpickles anything.
 """
 
 import asyncio
-import ctypes
-import multiprocessing
+import mmap
+import os
 import socket
 import struct
+import sys
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fgvc.answers import Row
 from fgvc.colour import Pixels
 from fgvc.errors import FgvcError
 from fgvc.runtimes import Runtime
-from fgvc_serve.batching import MODEL_FAILED, Batcher
+from fgvc_serve.batching import MODEL_FAILED, Batcher, Inference
 
-# A slot's number. In a reply, its complement means that the model failed.
-_MESSAGE = struct.Struct("i")
+# A slot's number, with a reply's batch size and seconds. The number's complement means, from a
+# worker, that the job is no longer wanted, and in a reply that it has no result.
+_MESSAGE = struct.Struct("iif")
 _FEWEST_SLOTS = 16
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """One end. It is passed to a worker as the worker starts."""
+class Exchange(NamedTuple):
+    """One end. The channel that is made of it takes over its file descriptors."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     slot: np.dtype[Any]
-    memory: "ctypes.Array[ctypes.c_byte]"
-    socket: socket.socket
-
-    def columns(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
-        slots = np.frombuffer(memoryview(self.memory), self.slot)
-        return {name: slots[name] for name in names}
+    descriptors: tuple[int, int]  # of the memory and the socket
 
 
 def create_exchange(runtime: Runtime) -> tuple[Exchange, Exchange]:
@@ -52,13 +46,13 @@ def create_exchange(runtime: Runtime) -> tuple[Exchange, Exchange]:
         align=True,
     )
     # This memory has no name on disk, so it goes with the processes however they end.
-    memory = multiprocessing.RawArray(
-        ctypes.c_byte, slot.itemsize * max(runtime.max_batch, _FEWEST_SLOTS)
-    )
-    ours, theirs = (
-        Exchange(graph.inputs, tuple(graph.outputs), slot, memory, end)
-        for end in socket.socketpair()
-    )
+    is_linux = sys.platform == "linux"
+    with os.fdopen(os.memfd_create("fgvc"), "wb") if is_linux else tempfile.TemporaryFile() as file:
+        file.truncate(slot.itemsize * max(runtime.max_batch, _FEWEST_SLOTS))
+        ours, theirs = (
+            Exchange(graph.inputs, (*graph.outputs,), slot, (os.dup(file.fileno()), end.detach()))
+            for end in socket.socketpair()
+        )
     return ours, theirs
 
 
@@ -66,34 +60,40 @@ class _Channel(asyncio.Protocol):
     """Sends and receives slot numbers. All that one turn of the loop sends goes in one write."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._socket = exchange.socket
-        self._inputs = list(exchange.columns(exchange.inputs).values())
-        self._outputs = exchange.columns(exchange.outputs)
+        memory, end = exchange.descriptors
+        slots = np.frombuffer(mmap.mmap(memory, 0), exchange.slot)
+        os.close(memory)
+        self._socket = socket.socket(fileno=end)
+        self._inputs = [slots[name] for name in exchange.inputs]
+        self._outputs = {name: slots[name] for name in exchange.outputs}
+        self._pending: dict[int, asyncio.Future[Inference]] = {}
         self._unread, self._unsent = b"", bytearray()
         self._loop = asyncio.get_running_loop()
-        self.closed = self._loop.create_future()
 
     async def connect(self) -> None:
         self._transport, _ = await self._loop.create_connection(lambda: self, sock=self._socket)
+
+    def close(self) -> None:
+        self._transport.close()
 
     def data_received(self, data: bytes) -> None:
         data = self._unread + data
         whole = len(data) - len(data) % _MESSAGE.size
         self._unread = data[whole:]
-        for (number,) in _MESSAGE.iter_unpack(data[:whole]):
-            self._received(number)
+        for message in _MESSAGE.iter_unpack(data[:whole]):
+            self._received(*message)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self.closed.done():
-            self.closed.set_result(None)
+        for slot in list(self._pending):
+            self._received(~slot, 0, 0)
 
-    def _received(self, number: int) -> None:
+    def _received(self, number: int, batch_size: int, seconds: float) -> None:
         raise NotImplementedError
 
-    def _send(self, number: int) -> None:
+    def _send(self, number: int, batch_size: int = 0, seconds: float = 0) -> None:
         if not self._unsent:
             self._loop.call_soon(self._flush)
-        self._unsent += _MESSAGE.pack(number)
+        self._unsent += _MESSAGE.pack(number, batch_size, seconds)
 
     def _flush(self) -> None:
         if not self._transport.is_closing():
@@ -102,21 +102,30 @@ class _Channel(asyncio.Protocol):
 
 
 class ModelEnd(_Channel):
+    """Replies exactly once to each job."""
+
     def __init__(self, exchange: Exchange, batcher: Batcher) -> None:
         super().__init__(exchange)
         self._batcher = batcher
 
-    def _received(self, number: int) -> None:
-        result = self._batcher([column[number] for column in self._inputs])
-        result.add_done_callback(partial(self._reply, number))
+    def _received(self, number: int, batch_size: int, seconds: float) -> None:
+        if number >= 0:
+            self._pending[number] = self._batcher([column[number] for column in self._inputs])
+            self._pending[number].add_done_callback(partial(self._reply, number))
+        elif ~number in self._pending:
+            # If it is running, its slot may be filled again meanwhile. That spoils only its own
+            # row, which nobody reads.
+            self._pending[~number].cancel()
 
-    def _reply(self, slot: int, result: asyncio.Future[Row]) -> None:
-        if result.exception():
+    def _reply(self, slot: int, result: asyncio.Future[Inference]) -> None:
+        del self._pending[slot]
+        if result.cancelled() or result.exception():
             self._send(~slot)
             return
-        for name, values in result.result().items():
+        row, batch_size, seconds = result.result()
+        for name, values in row.items():
             self._outputs[name][slot] = values
-        self._send(slot)
+        self._send(slot, batch_size, seconds)
 
 
 class WorkerEnd(_Channel):
@@ -125,30 +134,29 @@ class WorkerEnd(_Channel):
     def __init__(self, exchange: Exchange) -> None:
         super().__init__(exchange)
         # Last in, first out: the slot that was just used is still in the processor's cache.
-        self._free: asyncio.LifoQueue[int] = asyncio.LifoQueue()
-        for slot in range(len(self._inputs[0])):
-            self._free.put_nowait(slot)
-        self._pending: dict[int, asyncio.Future[Row]] = {}
+        self._free = list(range(len(self._inputs[0])))
+        self._room = asyncio.Semaphore(len(self._free))  # It keeps the jobs in their order.
 
-    async def __call__(self, images: Sequence[Pixels]) -> Row:
-        slot = await self._free.get()
+    async def __call__(self, images: Sequence[Pixels]) -> Inference:
+        await self._room.acquire()
+        slot = self._free.pop()
         for column, pixels in zip(self._inputs, images, strict=True):
             column[slot] = pixels
-        result: asyncio.Future[Row] = self._loop.create_future()
-        self._pending[slot] = result
-        if self.closed.done():
-            self._received(~slot)
+        self._pending[slot] = self._loop.create_future()
+        result = self._pending[slot]
+        if self._transport.is_closing():
+            self._received(~slot, 0, 0)
         else:
             self._send(slot)
-        return await result
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if self._pending.get(slot) is result:
+                self._send(~slot)
+            raise
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        for slot in list(self._pending):
-            self._received(~slot)
-
-    def _received(self, number: int) -> None:
-        # The reply frees the slot, not the request: the model may be reading it until now.
+    def _received(self, number: int, batch_size: int, seconds: float) -> None:
+        # The reply frees the slot, not the request: the model may be writing to it until now.
         slot = max(number, ~number)
         result = self._pending.pop(slot)
         if result.cancelled():
@@ -156,5 +164,7 @@ class WorkerEnd(_Channel):
         elif number < 0:
             result.set_exception(FgvcError(MODEL_FAILED))
         else:
-            result.set_result({name: column[slot].copy() for name, column in self._outputs.items()})
-        self._free.put_nowait(slot)
+            row = {name: column[slot].copy() for name, column in self._outputs.items()}
+            result.set_result(Inference(row, batch_size, seconds))
+        self._free.append(slot)
+        self._room.release()

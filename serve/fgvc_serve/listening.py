@@ -1,6 +1,7 @@
 """Listening sockets, and uvicorn on them."""
 
 import asyncio
+import signal
 import socket
 import sys
 from collections.abc import Coroutine
@@ -12,9 +13,12 @@ from uvicorn.loops.auto import auto_loop_factory
 from fgvc.errors import FgvcError
 from fgvc_serve.app import create_app
 from fgvc_serve.service import Service
+from fgvc_serve.settings import Access
 
 _BACKLOG = 2048
-_SECONDS_TO_FINISH = 60
+SECONDS_TO_FINISH = 60
+# Longer than a load balancer's 60 s, so that it never reuses a connection as we close it.
+KEEP_ALIVE_SECONDS = 75
 
 
 def bind(host: str, port: int, count: int) -> list[socket.socket]:
@@ -43,17 +47,26 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def create_server(service: Service) -> uvicorn.Server:
+def create_server(service: Service, access: Access) -> uvicorn.Server:
+    """From now on SIGTERM and Ctrl-C stop it gracefully, and the process then exits with 0."""
     config = uvicorn.Config(
-        create_app(service),
-        log_level="warning",
+        create_app(service, access),
+        interface="asgi3",
+        log_config=None,
         access_log=False,
         lifespan="off",
+        ws="none",
         proxy_headers=False,
+        server_header=False,
         backlog=_BACKLOG,
-        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SECONDS_TO_FINISH,
     )
-    return uvicorn.Server(config)
+    server = uvicorn.Server(config)
+    # uvicorn handles these while it runs, and raises them again once it has finished.
+    for stop_signal in signal.SIGINT, signal.SIGTERM:
+        signal.signal(stop_signal, server.handle_exit)
+    return server
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:

@@ -1,22 +1,24 @@
-"""A served model: what it is, and the way to its graphs."""
+"""A served model: what it is, and the way from an image to its outputs."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from fgvc.answers import Row
-from fgvc.cascade import Route
+from fgvc.answers import Answer, Reading, answer, pair_answers
+from fgvc.cascade import Prepared, Route, Stage
 from fgvc.classifier import Classifier
 from fgvc.colour import Pixels
-from fgvc.errors import FgvcError
 from fgvc.framing import Preprocessing
-from fgvc.manifest import Manifest, Verification
-
-# One image for each input of a graph -> its outputs. A `Batcher`, here or in another process.
-Infer = Callable[[Sequence[Pixels]], Awaitable[Row]]
+from fgvc.manifest import PAIR_GRAPH, Verification
+from fgvc_serve.backlog import Backlog
+from fgvc_serve.decoding import Decoder
+from fgvc_serve.graphs import Infer, ServedGraph
+from fgvc_serve.metrics import ModelMetrics
 
 
 class ModelCard(BaseModel):
@@ -27,6 +29,8 @@ class ModelCard(BaseModel):
     runtime: str
     variant: str
     cascade_threshold: float | None
+    calibrated: bool = Field(description="Whether it has a temperature, and can say `unknown`")
+    pairs: bool = Field(description="Whether it serves /classify/pair")
     device: str
     max_batch: int
     preprocessing: Preprocessing
@@ -43,39 +47,92 @@ class ModelCard(BaseModel):
             runtime=runtime.name,
             variant=runtime.file.precision,
             cascade_threshold=classifier.cascade_threshold,
+            calibrated=bool(manifest.calibrations),
+            pairs=PAIR_GRAPH in manifest.graphs,
             device=runtime.device,
             max_batch=runtime.max_batch,
             **manifest.model_dump(include=set(cls.model_fields) - {"cascade_threshold"}),
         )
 
 
-@dataclass
-class ServedModel:
+class Description(NamedTuple):
+    """All that a worker needs to know of a model in another process."""
+
     card: ModelCard
-    manifest: Manifest
-    graphs: Mapping[str, Infer]
-    _failing: set[str] = field(default_factory=set)
+    route: Route
+    seconds_each: float  # as first measured
 
-    @cached_property
-    def route(self) -> Route:
-        return Route(self.manifest, self.card.cascade_threshold)
 
-    async def infer(self, graph: str, images: Sequence[Pixels]) -> Row:
+class ServedModel:
+    def __init__(
+        self, description: Description, graphs: Mapping[str, Infer], decoder: Decoder
+    ) -> None:
+        self.card, self.route, seconds_each = description
+        self.metrics = ModelMetrics.of(self.card.name, list(graphs))
+        self.backlog = Backlog(seconds_each)
+        # So many images in progress keep the decoders and the device busy.
+        self.window = max(4 * self.card.max_batch, 2 * decoder.threads)
+        self._decoder = decoder
+        self._graphs = {
+            name: ServedGraph(name, self.route.manifest.graphs[name], infer, self.metrics)
+            for name, infer in graphs.items()
+        }
+        self._users, self._idle = 0, asyncio.Event()
+        self._idle.set()
+
+    @contextmanager
+    def in_use(self, images: int) -> Iterator[None]:
+        self._users += 1
+        self._idle.clear()
+        self.metrics.queue_depth.inc(images)
         try:
-            row = await self.graphs[graph](images)
-        except FgvcError:
-            self._failing.add(graph)
-            raise
-        self._failing.discard(graph)
-        return row
+            yield
+        finally:
+            self.metrics.queue_depth.dec(images)
+            self._users -= 1
+            if not self._users:
+                self._idle.set()
 
-    async def is_ready(self) -> bool:
-        """After a failure no traffic may come to show a recovery, so the probe tries an image."""
-        for graph in list(self._failing):
-            size = self.manifest.graphs[graph].size
-            blank = np.zeros((size, size, 3), np.uint8)
-            try:
-                await self.infer(graph, [blank] * len(self.manifest.graphs[graph].inputs))
-            except FgvcError:
-                return False
-        return True
+    async def until_idle(self) -> None:
+        await self._idle.wait()
+
+    async def works(self, timeout: float) -> bool:
+        return all(await asyncio.gather(*(g.works(timeout) for g in self._graphs.values())))
+
+    async def read(self, image: bytes | Pixels, stages: Sequence[Stage]) -> Reading:
+        """An encoded image, or the graph's own input, through `stages` until one accepts it."""
+        with self.backlog:
+            picture, inputs = await self._prepare(image)
+            for stage in stages:
+                row = await self._graphs[stage.graph](inputs[stage.graph])
+                if reading := stage.read(row, picture):
+                    return reading
+        raise AssertionError("The last stage accepts all.")
+
+    async def classify(self, content: bytes, top_k: int, explain: bool) -> Answer:
+        reading = self.counted(await self.read(content, self.route.stages))
+        return answer(self.card.name, self.route.manifest, reading, top_k, explain)
+
+    async def classify_pair(
+        self, contents: Sequence[bytes], top_k: int, explain: bool
+    ) -> list[Answer]:
+        alone = [self.counted(await self.read(c, self.route.full_only)) for c in contents]
+        # The two travel as one row of a batch, so other requests' images never meet them.
+        with self.backlog:
+            row = await self._graphs[PAIR_GRAPH](*(reading.picture.pixels for reading in alone))
+        return pair_answers(self.card.name, self.route.manifest, alone, row, top_k, explain)
+
+    def counted(self, reading: Reading) -> Reading:
+        self.metrics.answers[reading.stage].inc()
+        if reading.unknown:
+            self.metrics.unknown.inc()
+        return reading
+
+    async def _prepare(self, image: bytes | Pixels) -> Prepared:
+        if not isinstance(image, bytes):
+            return self.route.as_given(image)
+        # Decoded before it joins a batch, where a bad upload would fail the others.
+        started = time.perf_counter()
+        prepared = await self._decoder.decode(partial(self.route.prepare, image))
+        self.metrics.seconds["decode"].observe(time.perf_counter() - started)
+        return prepared

@@ -1,87 +1,79 @@
-"""From uploaded bytes to answers: admission, decoding off the event loop, then the model."""
+"""One worker's models, and the admission of requests to them."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 
-from fgvc.answers import Answer, answer, pair_answers
-from fgvc.cascade import Prepared
-from fgvc.errors import FgvcError
-from fgvc.manifest import PAIR_GRAPH
-from fgvc_serve.models import ServedModel
-from fgvc_serve.problems import Problem, RequestError, as_request_error
+from fgvc_serve.decoding import Decoder
+from fgvc_serve.graphs import Infer
+from fgvc_serve.hosting import Host, Hosted
+from fgvc_serve.metrics import RELOADS, exposition
+from fgvc_serve.models import Description, ServedModel
+from fgvc_serve.problems import RequestError, overloaded
 from fgvc_serve.settings import Limits
-from fgvc_serve.uploads import Upload
+from fgvc_serve.uploads import Buffer
 
 
 class Service:
-    def __init__(self, models: Sequence[ServedModel], limits: Limits, decoders: int) -> None:
-        self.models = {model.card.name: model for model in models}
-        self.limits = limits
-        self._default = models[0]
-        self._decoders = ThreadPoolExecutor(decoders, "fgvc-decode")
-        self._admitted = 0
+    def __init__(
+        self,
+        limits: Limits,
+        decoders: int,
+        reload: Callable[[str], Awaitable[None]],
+        lane: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """`reload` has the named model loaded anew, and installed in every worker."""
+        self.limits, self.reload_model = limits, reload
+        self.gather_metrics: Callable[[], Awaitable[bytes]] = partial(asyncio.to_thread, exposition)
+        self.models: dict[str, ServedModel] = {}
+        self.decoder = Decoder(decoders, limits.max_pixels, lane)
+        self.buffer = Buffer()
+        self.admitted = 0
+
+    @classmethod
+    def beside(cls, host: Host, limits: Limits, decoders: int) -> "Service":
+        """In the process that holds the models."""
+
+        async def switch(hosted: Hosted) -> None:
+            if old := service.install(hosted.description, hosted.batchers):
+                await old.until_idle()
+
+        service = cls(limits, decoders, lambda name: host.reload(name, switch))
+        for hosted in host.models.values():
+            service.install(hosted.description, hosted.batchers)
+        return service
+
+    def install(self, description: Description, graphs: Mapping[str, Infer]) -> ServedModel | None:
+        """Returns the model that it replaces, which finishes the requests that it has."""
+        name = description.card.name
+        old = self.models.get(name)
+        self.models[name] = ServedModel(description, graphs, self.decoder)
+        return old
 
     def model(self, name: str | None) -> ServedModel:
         if name is None:
-            return self._default
+            return next(iter(self.models.values()))
         if name not in self.models:
-            raise RequestError(
-                404, "unknown_model", f"There is no such model. Use {', '.join(self.models)}."
-            )
+            raise RequestError(404, "unknown_model", "There is no such model. /models lists them.")
         return self.models[name]
 
-    def require_room(self, images: int = 1) -> None:
-        if self._admitted + images > self.limits.max_queue:
-            raise RequestError(503, "overloaded", "The queue is full. Try again in a moment.")
-
-    async def classify(self, model: ServedModel, content: bytes, top_k: int) -> Answer:
-        with self._admit(1):
-            return await self._classify(model, content, top_k)
-
-    async def classify_each(
-        self, model: ServedModel, uploads: Sequence[Upload], top_k: int
-    ) -> list[Answer | Problem]:
-        async def result(upload: Upload) -> Answer | Problem:
-            if isinstance(upload, RequestError):
-                return upload.problem
-            try:
-                return await self._classify(model, upload, top_k)
-            except FgvcError as error:
-                return as_request_error(error).problem
-
-        with self._admit(len(uploads)):
-            return await asyncio.gather(*map(result, uploads))
-
-    async def classify_pair(
-        self, model: ServedModel, contents: Sequence[bytes], top_k: int
-    ) -> list[Answer]:
-        with self._admit(1):
-            pictures = [(await self._prepare(model, content)).picture for content in contents]
-            # The two travel as one row of a batch, so other requests' images never meet them.
-            row = await model.infer(PAIR_GRAPH, [picture.pixels for picture in pictures])
-        return pair_answers(model.card.name, model.manifest, row, pictures, top_k)
-
-    @contextmanager
-    def _admit(self, images: int) -> Iterator[None]:
-        # Only once an upload is complete, so that slow clients hold no place in the queue.
-        self.require_room(images)
-        self._admitted += images
+    async def reload(self, name: str) -> None:
         try:
-            yield
-        finally:
-            self._admitted -= images
+            await self.reload_model(name)
+        except RequestError:
+            RELOADS.labels(name, "failed").inc()
+            raise
+        RELOADS.labels(name, "succeeded").inc()
 
-    async def _classify(self, model: ServedModel, content: bytes, top_k: int) -> Answer:
-        # Decoded before it joins a batch, where a bad upload would fail the others.
-        picture, inputs = await self._prepare(model, content)
-        for stage in model.route.stages:
-            row = await model.infer(stage.graph, [inputs[stage.graph]])
-            if stage.accepts(row):
-                break
-        return answer(model.card.name, model.manifest, row, picture, top_k, stage.name)
+    async def require_ready(self, *models: ServedModel) -> None:
+        checks = (model.works(self.limits.timeout) for model in models or self.models.values())
+        if not all(await asyncio.gather(*checks)):
+            raise RequestError(503, "not_ready", "A model fails to run. See the log.")
 
-    def _prepare(self, model: ServedModel, content: bytes) -> asyncio.Future[Prepared]:
-        loop = asyncio.get_running_loop()
-        return loop.run_in_executor(self._decoders, model.route.prepare, content)
+    def require_room(self, model: ServedModel, images: int = 1) -> None:
+        """What is admitted should be answered well within the timeout, so no work is wasted."""
+        backlog = model.backlog
+        too_slow = backlog.images >= model.window and backlog.seconds > self.limits.timeout / 2
+        if too_slow or self.admitted + images > self.limits.max_queue:
+            raise overloaded("The queue is full.")

@@ -1,19 +1,57 @@
-"""The server's limits."""
+"""The server's limits, and who may use it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from fgvc.errors import FgvcError
 
 MIB = 2**20
-DEFAULT_MAX_QUEUE = 512
 MOST_BATCH_FILES = 256
+# Room for a form's boundaries, headers and other fields.
+FORM_OVERHEAD = MIB
 # The body of a batch request may be this many times as large as one image.
-BATCH_BODY_FACTOR = 4
+_BATCH_BODY_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Limits:
     max_upload: int = 64 * MIB  # bytes per image
-    max_queue: int = DEFAULT_MAX_QUEUE  # images per worker that are decoding, waiting or running
+    max_pixels: int = 250_000_000  # per image
+    max_queue: int = 512  # images per worker that are decoding, waiting or running
+    max_buffer: int = 1024 * MIB  # bytes of all the uploads in a worker
+    timeout: float = 30  # seconds from a complete upload to its answer
+    upload_stall: float = 30  # seconds in which an upload must move on
+
+    def __post_init__(self) -> None:
+        if self.max_body < self.max_upload:
+            least = 2 * (self.max_upload + FORM_OVERHEAD) // MIB + 1
+            raise FgvcError(f"For this --max-upload, --max-buffer must be at least {least}MiB.")
 
     @property
     def max_files(self) -> int:
         return min(MOST_BATCH_FILES, self.max_queue)
+
+    @property
+    def max_body(self) -> int:
+        """Of a request with several images. A body counts twice in the buffer while it arrives."""
+        return min(_BATCH_BODY_FACTOR * self.max_upload, self.max_buffer // 2 - FORM_OVERHEAD)
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    # Without a key: whether browsers may reach the server under any name, and not just loopback's.
+    any_host: bool = False
+    cors_origins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Logging:
+    as_json: bool = True
+    level: str = "info"
+
+
+@dataclass(frozen=True)
+class Settings:
+    limits: Limits = Limits()
+    access: Access = Access()
+    logging: Logging = Logging()

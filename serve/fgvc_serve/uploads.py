@@ -1,115 +1,198 @@
-"""Reading uploads into memory as they arrive. Nothing is written to disk."""
+"""Reading uploads into memory as they arrive, within a budget. Nothing is written to disk."""
 
-from collections.abc import AsyncIterator
+import asyncio
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from fastapi import Request
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
-from fgvc_serve.problems import RequestError
-from fgvc_serve.settings import BATCH_BODY_FACTOR, MIB, Limits
+from fgvc_serve.problems import RequestError, overloaded
+from fgvc_serve.settings import FORM_OVERHEAD, MIB, Limits
 
-# Room for a form's boundaries, headers and other fields.
-_FORM_OVERHEAD = MIB
 _MOST_FIELDS = 1024
+# An upload has moved on once this many more bytes have come.
+_HEADWAY = 16 * 1024
+_INFLATING_STEP = MIB
 
 Upload = bytes | RequestError
 
 
-async def read_one(request: Request, limits: Limits) -> bytes:
-    """The form field `file` or, under any other content type, the whole body."""
-    if _boundary(request) is None:
-        return b"".join([chunk async for chunk in _body(request, limits.max_upload)])
-    (content,) = await read_fields(request, limits, "file")
-    return content
+@dataclass
+class Buffer:
+    """The bytes that all uploads in this process hold."""
+
+    held: int = 0
 
 
-async def read_fields(request: Request, limits: Limits, *names: str) -> list[bytes]:
-    """Exactly one upload under each name."""
-    form = await _read_form(request, limits, names, len(names) * limits.max_upload)
-    contents = []
-    for name in names:
-        upload, *others = form[name]
-        if others:
+class UploadReader:
+    """One request's body, which has its place in `buffer` until `release`."""
+
+    def __init__(self, request: Request, limits: Limits, buffer: Buffer) -> None:
+        self._request, self._limits, self._buffer = request, limits, buffer
+        self._held = 0
+        self.seconds = 0.0
+
+    def release(self) -> None:
+        self._buffer.held -= self._held
+        self._held = 0
+
+    async def body(self, limit: int) -> bytes:
+        chunks: list[bytes] = []
+        await self._stream(chunks.append, limit)
+        return b"".join(chunks)
+
+    async def one(self) -> bytes:
+        """The form field `file` or, under any other content type, the whole body."""
+        if self._boundary() is None:
+            return await self.body(self._limits.max_upload)
+        (content,) = await self.fields("file")
+        return content
+
+    async def fields(self, *names: str) -> list[bytes]:
+        """Exactly one upload under each name."""
+        limit = min(len(names) * self._limits.max_upload, self._limits.max_body)
+        form, contents = await self._form(names, limit), []
+        for name in names:
+            upload, *others = form[name]
+            if others:
+                raise RequestError(
+                    400,
+                    "too_many_files",
+                    f"This route takes one '{name}', but {len(others) + 1} came. "
+                    "Use /classify/batch.",
+                )
+            if isinstance(upload, RequestError):
+                raise upload
+            contents.append(upload)
+        return contents
+
+    async def many(self) -> list[Upload]:
+        """Every field `file`, in order. One that is too large is an error of its own."""
+        files = (await self._form(("file",), self._limits.max_body))["file"]
+        if len(files) > self._limits.max_files:
+            raise too_many_files(self._limits)
+        return files
+
+    def _boundary(self) -> str | None:
+        kind, options = parse_options_header(self._request.headers.get("content-type", ""))
+        return options.get("boundary", "") if kind == "multipart/form-data" else None
+
+    def _require_room(self, more: int) -> None:
+        # An upload counts twice while it arrives, as its pieces are joined. So large uploads are
+        # refused first, and even stalled ones leave room for small ones.
+        if self._buffer.held + self._held + 2 * more > self._limits.max_buffer:
+            raise overloaded("The server holds as many large uploads as it may.")
+
+    async def _stream(self, take: Callable[[bytes], object], limit: int, overhead: int = 0) -> None:
+        # Refusing on the header alone spares a client that sent `Expect: 100-continue` its upload.
+        declared = int(self._request.headers.get("content-length", 0))
+        if declared > limit + overhead:
+            raise too_large(limit)
+        self._require_room(declared)
+
+        def keep(chunk: bytes) -> None:
+            if self._held + len(chunk) > limit + overhead:
+                raise too_large(limit)
+            self._require_room(len(chunk))
+            self._held += len(chunk)
+            self._buffer.held += len(chunk)
+            take(chunk)
+
+        encoding = self._request.headers.get("content-encoding", "").lower()
+        inflater = _Inflater(keep) if encoding in ("gzip", "deflate") else None
+        started, received, stall = time.perf_counter(), 0, self._limits.upload_stall
+        try:
+            async with asyncio.timeout(stall) as patience:
+                async for chunk in self._request.stream():
+                    if chunk and inflater:
+                        await inflater.feed(chunk)
+                    elif chunk:
+                        keep(chunk)
+                    received += len(chunk)
+                    if received >= _HEADWAY and self._held != declared:
+                        received = 0
+                        patience.reschedule(asyncio.get_running_loop().time() + stall)
+        except TimeoutError:
+            raise RequestError(
+                408, "upload_stalled", f"The upload all but stopped for {stall:g} s. Send it again."
+            ) from None
+        self.seconds = time.perf_counter() - started
+
+    async def _form(self, names: tuple[str, ...], limit: int) -> dict[str, list[Upload]]:
+        example = " ".join(f"-F {name}=@photo.jpg" for name in names)
+        boundary = self._boundary()
+        if boundary is None:
+            detail = f"This route takes multipart/form-data, as from `curl {example}`."
+            raise RequestError(415, "not_multipart", detail)
+        try:
+            # Latin-1 reads any bytes: a file's name is not used, so its encoding must not matter.
+            with PushMultipartParser(boundary, header_charset="latin-1") as parser:
+                form = _Form(parser, self._limits)
+                await self._stream(form.feed, limit, FORM_OVERHEAD)
+        except MultipartError as error:
             raise RequestError(
                 400,
-                "too_many_files",
-                f"This route takes one '{name}', but {len(others) + 1} came. Use /classify/batch.",
+                "bad_multipart",
+                f"The form cannot be read: {error}. Let the client set Content-Type and its "
+                "boundary.",
+            ) from error
+        if missing := [name for name in names if name not in form.fields]:
+            found = ", ".join(repr(name[:40]) for name in list(form.fields)[:5]) or "none"
+            raise RequestError(
+                400,
+                "missing_file",
+                f"The form has no field '{missing[0]}' (its fields: {found}). "
+                f"Use `curl {example}`.",
             )
-        if isinstance(upload, RequestError):
-            raise upload
-        contents.append(upload)
-    return contents
+        return form.fields
 
 
-async def read_many(request: Request, limits: Limits) -> list[Upload]:
-    """Every field `file`, in order. One that is too large is an error of its own."""
-    form = await _read_form(request, limits, ("file",), BATCH_BODY_FACTOR * limits.max_upload)
-    if len(form["file"]) > limits.max_files:
-        raise _too_many(limits)
-    return form["file"]
+class _Form:
+    def __init__(self, parser: PushMultipartParser, limits: Limits) -> None:
+        self.fields: dict[str, list[Upload]] = {}
+        self._parser, self._limits = parser, limits
+        self._pieces: list[bytes] = []
+        self._count = 0
+
+    def feed(self, chunk: bytes) -> None:
+        most = self._limits.max_upload
+        for event in () if self._parser.closed else self._parser.parse(chunk):
+            if isinstance(event, MultipartSegment):
+                self._segment, self._count = event, self._count + 1
+                if self._count > _MOST_FIELDS:
+                    raise too_many_files(self._limits)
+            elif event is not None:
+                self._pieces.append(event)
+            else:
+                upload = b"".join(self._pieces) if self._segment.size <= most else too_large(most)
+                self.fields.setdefault(self._segment.name, []).append(upload)
+                self._pieces.clear()
 
 
-def _boundary(request: Request) -> str | None:
-    kind, options = parse_options_header(request.headers.get("content-type", ""))
-    return options.get("boundary", "") if kind == "multipart/form-data" else None
+class _Inflater:
+    """In steps, so that the limits hold for what a compressed body grows to."""
+
+    def __init__(self, take: Callable[[bytes], None]) -> None:
+        self._take = take
+        self._zlib = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either header
+
+    async def feed(self, chunk: bytes) -> None:
+        try:
+            while piece := self._zlib.decompress(chunk, _INFLATING_STEP):
+                self._take(piece)
+                chunk = b"" if self._zlib.eof else self._zlib.unconsumed_tail
+                await asyncio.sleep(0)
+            if self._zlib.unused_data:
+                raise zlib.error("there is more after its end")
+        except zlib.error as error:
+            detail = f"The body does not match its Content-Encoding: {error}. Send it uncompressed."
+            raise RequestError(400, "bad_encoding", detail) from error
 
 
-async def _body(request: Request, limit: int, overhead: int = 0) -> AsyncIterator[bytes]:
-    # Refusing on the header alone spares a client that sent `Expect: 100-continue` its upload.
-    if int(request.headers.get("content-length", 0)) > limit + overhead:
-        raise _too_large(limit)
-    received = 0
-    async for chunk in request.stream():
-        received += len(chunk)
-        if received > limit + overhead:
-            raise _too_large(limit)
-        if chunk:
-            yield chunk
-
-
-async def _read_form(
-    request: Request, limits: Limits, names: tuple[str, ...], body_limit: int
-) -> dict[str, list[Upload]]:
-    example = " ".join(f"-F {name}=@photo.jpg" for name in names)
-    boundary = _boundary(request)
-    if boundary is None:
-        raise RequestError(
-            415, "not_multipart", f"This route takes multipart/form-data, as from `curl {example}`."
-        )
-    form: dict[str, list[Upload]] = {}
-    try:
-        # Latin-1 reads any bytes: a file's name is not used, so its encoding must not matter.
-        with PushMultipartParser(boundary, header_charset="latin-1") as parser:
-            fields = 0
-            async for chunk in _body(request, body_limit, _FORM_OVERHEAD):
-                for event in () if parser.closed else parser.parse(chunk):
-                    if isinstance(event, MultipartSegment):
-                        segment, pieces, fields = event, list[bytes](), fields + 1
-                        if fields > _MOST_FIELDS:
-                            raise _too_many(limits)
-                    elif event is not None:
-                        pieces.append(event)
-                    else:
-                        fits = segment.size <= limits.max_upload
-                        upload = b"".join(pieces) if fits else _too_large(limits.max_upload)
-                        form.setdefault(segment.name, []).append(upload)
-    except MultipartError as error:
-        raise RequestError(
-            400,
-            "bad_multipart",
-            f"The form cannot be read: {error}. Let the client set Content-Type and its boundary.",
-        ) from error
-    if missing := [name for name in names if name not in form]:
-        found = ", ".join(repr(name[:40]) for name in list(form)[:5]) or "none"
-        raise RequestError(
-            400,
-            "missing_file",
-            f"The form has no field '{missing[0]}' (its fields: {found}). Use `curl {example}`.",
-        )
-    return form
-
-
-def _too_large(limit: int) -> RequestError:
+def too_large(limit: int) -> RequestError:
     return RequestError(
         413,
         "too_large",
@@ -117,7 +200,7 @@ def _too_large(limit: int) -> RequestError:
     )
 
 
-def _too_many(limits: Limits) -> RequestError:
+def too_many_files(limits: Limits) -> RequestError:
     return RequestError(
         413,
         "too_many_files",

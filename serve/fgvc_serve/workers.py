@@ -3,22 +3,26 @@
 import asyncio
 import logging
 import multiprocessing
+import os
 import signal
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.synchronize import Event
-from typing import NamedTuple
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from fgvc.classifier import Classifier
+from prometheus_client.multiprocess import mark_process_dead
+
 from fgvc.errors import FgvcError
-from fgvc.manifest import Manifest
-from fgvc_serve.batching import Batcher
-from fgvc_serve.exchange import Exchange, ModelEnd, WorkerEnd, create_exchange
-from fgvc_serve.listening import create_server, run_loop
-from fgvc_serve.models import ModelCard, ServedModel
-from fgvc_serve.service import Service
-from fgvc_serve.settings import Limits
+from fgvc_serve import metrics
+from fgvc_serve.exchange import ModelEnd, create_exchange
+from fgvc_serve.hosting import Host, Hosted
+from fgvc_serve.orders import Offer, in_own_thread, send_offers
+from fgvc_serve.problems import RequestError
+from fgvc_serve.settings import Settings
+from fgvc_serve.worker import work
 
 logger = logging.getLogger(__name__)
 
@@ -26,112 +30,88 @@ logger = logging.getLogger(__name__)
 _PROCESSES = multiprocessing.get_context("spawn")
 
 
-class _RemoteModel(NamedTuple):
-    card: ModelCard
-    manifest: Manifest
-    exchanges: dict[str, Exchange]
-
-
 class Supervisor:
     """Runs in the model's process. It keeps a worker on each listener until it is told to stop."""
 
-    def __init__(
-        self, classifiers: Mapping[str, Classifier], limits: Limits, decoders: int
-    ) -> None:
-        self._classifiers, self._limits, self._decoders = classifiers, limits, decoders
-        self._batchers = {
-            runtime: Batcher(runtime)
-            for classifier in classifiers.values()
-            for runtime in classifier.runtimes.values()
-        }
-        self._workers: dict[int, BaseProcess] = {}
+    def __init__(self, host: Host, settings: Settings, decoders: int) -> None:
+        self._host, self._settings, self._decoders = host, settings, decoders
+        self._workers: dict[int, tuple[BaseProcess, Connection]] = {}
         self._stopping = False
 
     async def serve(self, listeners: Sequence[socket.socket], ready: Callable[[], None]) -> None:
-        self._listeners = listeners
+        self._listeners, places = listeners, range(len(listeners))
         for stop_signal in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(stop_signal, self._stop)
-        places = range(len(listeners))
-        try:
-            await asyncio.gather(*map(self._start, places))
-            ready()
-            await asyncio.gather(*map(self._keep_alive, places))
-        finally:
-            self._stop()
+        with TemporaryDirectory(prefix="fgvc-", ignore_cleanup_errors=True) as self._folder:
+            os.environ[metrics.FOLDER_VARIABLE] = self._folder
+            try:
+                async with self._host.changing:
+                    await asyncio.gather(*map(self._start, places))
+                ready()
+                await asyncio.gather(*map(self._keep_alive, places))
+            finally:
+                self._stop()
 
     def _stop(self) -> None:
         """Workers finish what they accepted, so the models keep running until they are gone."""
         self._stopping = True
         for listener in self._listeners:
             listener.close()
-        for worker in self._workers.values():
-            worker.terminate()
+        for process, _ in self._workers.values():
+            process.terminate()
 
     async def _keep_alive(self, place: int) -> None:
         while True:
-            worker = self._workers[place]
-            await _exit_of(worker)
-            if self._stopping:
-                return
-            logger.warning("A worker ended with code %s. Starting another.", worker.exitcode)
-            await self._start(place)
+            process, orders = self._workers[place]
+            await in_own_thread(wait, [process.sentinel])
+            process.join()
+            mark_process_dead(process.pid, self._folder)  # type: ignore[no-untyped-call]
+            async with self._host.changing:
+                orders.close()
+                if self._stopping:
+                    return
+                logger.warning("A worker ended with code %s. Starting another.", process.exitcode)
+                await self._start(place)
 
     async def _start(self, place: int) -> None:
-        models, ends = [], []
-        for name, classifier in self._classifiers.items():
-            exchanges = {}
-            for graph, runtime in classifier.runtimes.items():
-                ours, exchanges[graph] = create_exchange(runtime)
-                ends.append(ModelEnd(ours, self._batchers[runtime]))
-            models.append(
-                _RemoteModel(ModelCard.of(name, classifier), classifier.manifest, exchanges)
-            )
-        started = _PROCESSES.Event()
-        arguments = (self._listeners[place], models, self._limits, self._decoders, started)
-        worker = self._workers[place] = _PROCESSES.Process(target=_work, args=arguments)
-        worker.start()
-        for model in models:
-            for exchange in model.exchanges.values():
-                exchange.socket.close()  # With our copy open, the worker's end would never close.
-        for end in ends:
-            await end.connect()
-        while not started.is_set() and not self._stopping:
-            if not worker.is_alive():
+        (orders, their_orders), (asks, their_asks) = _PROCESSES.Pipe(), _PROCESSES.Pipe()
+        shared = self._settings, self._decoders, Path(self._folder)
+        arguments = self._listeners[place], their_orders, their_asks, *shared
+        process = _PROCESSES.Process(target=work, args=arguments)
+        # With our copies open, the worker's ends would never close.
+        with their_orders, their_asks:
+            process.start()
+        self._workers[place] = process, orders
+        in_own_thread(self._reload_on_request, asks, asyncio.get_running_loop())
+        if not await self._offer(place, list(self._host.models.values())) and not self._stopping:
+            process.join()
+            # One that was killed is replaced. One that failed by itself would fail again.
+            if process.exitcode and process.exitcode > 0:
                 raise FgvcError("A worker failed to start. Its error is above.")
-            await asyncio.sleep(0.02)
 
+    async def _offer(self, place: int, models: Sequence[Hosted]) -> bool:
+        """Whether the worker now serves these, and has finished with those that they replace."""
+        offers = []
+        for hosted in models:
+            offers.append(Offer(hosted.description, {}))
+            for graph, batcher in hosted.batchers.items():
+                ours, offers[-1].exchanges[graph] = create_exchange(batcher.runtime)
+                await ModelEnd(ours, batcher).connect()
+        try:
+            await in_own_thread(send_offers, self._workers[place][1], offers)
+        except (OSError, EOFError):
+            return False
+        return True
 
-async def _exit_of(worker: BaseProcess) -> None:
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(worker.sentinel, ended.set)
-    try:
-        await ended.wait()
-    finally:
-        loop.remove_reader(worker.sentinel)
-    worker.join()
+    def _reload_on_request(self, asks: Connection, loop: asyncio.AbstractEventLoop) -> None:
+        async def switch(hosted: Hosted) -> None:
+            await asyncio.gather(*(self._offer(place, [hosted]) for place in self._workers))
 
-
-def _work(
-    listener: socket.socket,
-    models: list[_RemoteModel],
-    limits: Limits,
-    decoders: int,
-    started: Event,
-) -> None:
-    async def serve() -> None:
-        served, ends = [], list[WorkerEnd]()
-        for card, manifest, exchanges in models:
-            graphs = {graph: WorkerEnd(exchange) for graph, exchange in exchanges.items()}
-            served.append(ServedModel(card, manifest, graphs))
-            ends += graphs.values()
-        server = create_server(Service(served, limits, decoders))
-        for end in ends:
-            await end.connect()
-            # However the model's process ends, its workers must not outlive it.
-            end.closed.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        started.set()
-        await server.serve([listener])
-
-    # Ctrl-C reaches the whole process group, and uvicorn raises it again once it has finished.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    run_loop(serve())
+        with asks, suppress(OSError, EOFError):
+            while True:
+                reloading = self._host.reload(asks.recv(), switch)
+                failure = asyncio.run_coroutine_threadsafe(reloading, loop).exception()
+                if failure and not isinstance(failure, RequestError):
+                    logger.error("Reloading failed.", exc_info=failure)
+                    failure = RequestError(409, "reload_failed", "The log has the cause.")
+                asks.send(failure)

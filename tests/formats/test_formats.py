@@ -24,18 +24,18 @@ def stored(request, tmp_path):
     return tmp_path
 
 
-def assert_answers_as_before(stored):
+def test_a_bundle_answers_as_before_and_a_new_export_of_its_run_names_the_same_classes(stored):
+    answers = json.loads((stored / "answers.json").read_text())
     classifier = fgvc.load(stored / "bundle", runtime="cpu")
-    for path, before in json.loads((stored / "answers.json").read_text()).items():
+    for path, before in answers.items():
         answer, expected = classifier.classify(stored / path), before["predictions"][0]
         assert (answer.version, answer.label) == (before["version"], expected["label"])
         assert answer.probability == pytest.approx(expected["probability"], abs=1e-4)
+        assert answer.unknown is None
 
-
-def test_a_bundle_answers_as_before_and_so_does_a_new_export_of_its_run(stored):
-    assert_answers_as_before(stored)
     export(Run.open(stored / "run"), stored / "bundle", Formats(), stored / "photos")
-    assert_answers_as_before(stored)
+    again = fgvc.load(stored / "bundle", runtime="cpu").classify(stored / path for path in answers)
+    assert [a.label for a in again] == [a["predictions"][0]["label"] for a in answers.values()]
 
 
 def test_an_unfinished_run_goes_on_with_its_own_settings(stored):

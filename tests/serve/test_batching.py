@@ -2,19 +2,16 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
-import httpx
 import numpy as np
 import pytest
 
 import fgvc
-from fgvc_serve.app import create_app
+from fgvc_serve.backlog import Backlog
 from fgvc_serve.batching import Batcher
 from fgvc_serve.exchange import ModelEnd, WorkerEnd, create_exchange
-from fgvc_serve.models import ModelCard, ServedModel
-from fgvc_serve.service import Service
-from fgvc_serve.settings import Limits
-from tests.support import SIZE, encoded
+from tests.support import SIZE
 
 
 class GatedRuntime:
@@ -23,13 +20,13 @@ class GatedRuntime:
     max_batch, concurrency = 4, 1
 
     def __init__(self, file):
-        self.file, self.batches, self.gate, self.broken = file, [], threading.Event(), False
+        self.file, self.batches, self.gate = file, [], threading.Event()
 
     def run(self, images):
         values = [int(image[0, 0, 0]) for image in images]
         self.batches.append(values)
         assert self.gate.wait(30)
-        if self.broken or 13 in values:
+        if 13 in values:
             raise RuntimeError("secret detail")
         return {"logits": np.array([[value, 0, 0] for value in values], np.float32)}
 
@@ -54,15 +51,6 @@ async def until(condition):
             await asyncio.sleep(0.001)
 
 
-def client_for(classifier, runtime, limits):
-    card = ModelCard.of("dcl", classifier)
-    service = Service(
-        [ServedModel(card, classifier.manifest, {"model": Batcher(runtime)})], limits, 2
-    )
-    transport = httpx.ASGITransport(create_app(service))
-    return service, httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
-
-
 def test_a_lone_job_starts_with_no_timer_and_later_ones_form_batches(runtime):
     async def scenario():
         batcher = Batcher(runtime)
@@ -70,45 +58,21 @@ def test_a_lone_job_starts_with_no_timer_and_later_ones_form_batches(runtime):
         await asyncio.sleep(0)  # One turn of the loop, and no time.
         results += [batcher([image(value)]) for value in range(1, 7)]
         runtime.gate.set()
-        return [row["logits"][0] for row in await asyncio.gather(*results)]
+        return [result.row["logits"][0] for result in await asyncio.gather(*results)]
 
     assert asyncio.run(scenario()) == list(range(7))
     assert runtime.batches == [[0], [1, 2, 3, 4], [5, 6]]
 
 
-def test_a_full_queue_refuses_at_once_and_recovers(classifier, runtime):
-    async def scenario():
-        service, client = client_for(classifier, runtime, Limits(max_queue=3))
-
-        def post():
-            return client.post("/classify", content=encoded(image(1)))
-
-        accepted = [asyncio.create_task(post()) for _ in range(3)]
-        await until(lambda: service._admitted == 3)
-        refused, probe = await post(), await client.get("/readyz")
-        runtime.gate.set()
-        return refused, [probe, *await asyncio.gather(*accepted), await post()]
-
-    refused, others = asyncio.run(scenario())
-    assert (refused.status_code, refused.json()["code"]) == (503, "overloaded")
-    assert refused.headers["Retry-After"] == "1"
-    assert [response.status_code for response in others] == [200] * 5
-
-
-def test_a_failing_runtime_gives_500_and_is_not_ready_until_it_recovers(classifier, runtime):
-    async def scenario():
-        _, client = client_for(classifier, runtime, Limits())
-        runtime.gate.set()
-        runtime.broken = True
-        failed = await client.post("/classify", content=encoded(image(1)))
-        probes = [await client.get("/healthz"), await client.get("/readyz")]
-        runtime.broken = False
-        return failed, [*probes, await client.get("/readyz")]
-
-    failed, probes = asyncio.run(scenario())
-    assert (failed.status_code, failed.json()["code"]) == (500, "model_failed")
-    assert "secret" not in failed.text
-    assert [probe.status_code for probe in probes] == [200, 503, 200]
+def test_the_backlog_is_timed_while_there_is_work_and_never_while_idle(monkeypatch):
+    clock, backlog = [0.0], Backlog(seconds_each=0.001)
+    monkeypatch.setattr("fgvc_serve.backlog.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for _ in range(100):
+        clock[0] += 60
+        with backlog, backlog:
+            clock[0] += 0.2
+    with backlog, backlog, backlog:
+        assert backlog.seconds == pytest.approx(0.3, rel=0.05)
 
 
 def test_shared_slots_give_each_job_its_own_result_through_failure_and_cancellation(runtime):
@@ -122,10 +86,10 @@ def test_shared_slots_give_each_job_its_own_result_through_failure_and_cancellat
         abandoned.cancel()
         jobs = asyncio.gather(*(worker([image(value)]) for value in range(20, 120)))
         runtime.gate.set()
-        values = [row["logits"][0] for row in await jobs]
+        values = [result.row["logits"][0] for result in await jobs]
         with pytest.raises(fgvc.FgvcError):
             await worker([image(13)])
-        model._transport.close()
+        model.close()
         with pytest.raises(fgvc.FgvcError):
             await worker([image(1)])
         return values

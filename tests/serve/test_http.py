@@ -1,20 +1,14 @@
 """A real server process on loopback, with one worker and with two."""
 
-import os
 import re
-import signal
 import socket
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import httpx
 import pytest
 
-import fgvc
 from fgvc_bench.serving import running_server
-from tests.support import command, photos_in
+from tests.serve.helpers import assert_same, connect, files, library
+from tests.support import command
 
 LIMIT = 200_000
 
@@ -25,30 +19,6 @@ def client(request, bundle_of):
     flags = "--workers", request.param, "--max-upload", LIMIT, "--runtime", "cpu"
     with running_server(*bundles, *flags) as server, connect(server) as connection:
         yield connection
-
-
-@pytest.fixture(scope="module")
-def uploads(birds):
-    return [path.read_bytes() for path in photos_in(birds)]
-
-
-def connect(server):
-    return httpx.Client(base_url=server.url, timeout=30, trust_env=False)
-
-
-def library(bundle):
-    return fgvc.load(bundle.folder, runtime="cpu")
-
-
-def assert_same(served, expected):
-    expected = expected.model_dump(mode="json")
-    for prediction in expected["predictions"]:
-        prediction["probability"] = pytest.approx(prediction["probability"], abs=1e-6)
-    assert served | {"model": expected["model"]} == expected
-
-
-def files(*contents):
-    return [("file", ("photo.jpg", content)) for content in contents]
 
 
 def test_a_form_and_a_raw_body_give_the_librarys_answer(client, uploads, bundle_of):
@@ -126,6 +96,14 @@ REFUSALS = [
         "bad_multipart",
     ),
     ("/classify?top_k=0", {"content": b"x"}, 422, "bad_query"),
+    ("/classify?explain=maybe", {"content": b"x"}, 422, "bad_query"),
+    ("/classify?timeout=nan", {"content": b"x"}, 422, "bad_query"),
+    (
+        "/classify",
+        {"content": b"xyz", "headers": {"Content-Encoding": "gzip"}},
+        400,
+        "bad_encoding",
+    ),
     ("/classify?model=absent", {"content": b"x"}, 404, "unknown_model"),
     ("/classify/batch", {"content": b"x"}, 415, "not_multipart"),
     ("/classify/batch", {"files": files(*[b"x"] * 257)}, 413, "too_many_files"),
@@ -187,48 +165,27 @@ def test_a_port_in_use_is_an_error_and_never_shared(client, bundle_of, workers):
     assert "another --port" in result.stderr
 
 
-def workers_of(server):
-    children = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text()
-    return [int(pid) for pid in children.split() if b"spawn_main" in command_line(pid)]
+def test_explaining_and_embedding_give_the_librarys_results(client, uploads, bundle_of):
+    classifier = library(bundle_of("dcl"))
+    served = client.post("/classify?explain=true", content=uploads[0]).json()
+    assert_same(served, classifier.classify(uploads[0], explain=True))
+    vector = client.post("/embed", files=files(uploads[0])).json()["embedding"]
+    assert vector == pytest.approx(classifier.embed(uploads[0]).tolist(), abs=1e-6)
 
 
-def command_line(pid):
-    try:
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
-    except OSError:
-        return b""
+def test_other_sites_pages_get_nothing_from_a_server_without_a_key(client):
+    browser = {"User-Agent": "Mozilla/5.0", "Origin": "https://other.example"}
+    assert "Access-Control-Allow-Origin" not in client.get("/models", headers=browser).headers
+    hosts = "other.example:8000", "localhost:8000", "[::1]:8000"
+    statuses = [client.get("/models", headers=browser | {"Host": h}).status_code for h in hosts]
+    assert statuses == [403, 200, 200]
+    foreign = browser | {"Sec-Fetch-Site": "cross-site"}
+    assert client.post("/reload", headers=foreign).json()["code"] == "foreign_page"
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_dead_worker_is_replaced_and_none_outlives_a_killed_server(bundle_of, uploads):
-    with running_server(bundle_of("dcl").folder, "--workers", 2) as server:
-        os.kill(victim := workers_of(server)[0], signal.SIGKILL)
-        wait_until(lambda: victim not in workers_of(server) and len(workers_of(server)) == 2)
-        for _ in range(12):
-            with connect(server) as fresh:
-                assert fresh.post("/classify", content=uploads[0]).status_code == 200
-        workers = workers_of(server)
-        server.process.kill()
-        wait_until(lambda: not any(map(command_line, workers)))
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_sigterm_finishes_an_upload_that_has_begun(bundle_of, uploads, workers):
-    with running_server(bundle_of("dcl").folder, "--workers", workers) as server:
-        address = "127.0.0.1", httpx.URL(server.url).port
-        with socket.create_connection(address, timeout=30) as connection:
-            head = "POST /classify HTTP/1.1\r\nHost: test\r\nExpect: 100-continue\r\n"
-            connection.sendall(f"{head}Content-Length: {len(uploads[0])}\r\n\r\n".encode())
-            assert connection.recv(999).startswith(b"HTTP/1.1 100")
-            server.process.terminate()
-            time.sleep(0.5)
-            connection.sendall(uploads[0])
-            assert connection.recv(12) == b"HTTP/1.1 200"
-        assert server.process.wait(30) in (0, -signal.SIGTERM)
+def test_every_public_sample_gives_the_librarys_answer(client, bundle_of, real_data):
+    classifier = library(bundle_of("dcl"))
+    for path in sorted((real_data / "formats").rglob("*.*")):
+        if path.suffix != ".txt" and path.stat().st_size <= LIMIT:
+            served = client.post("/classify", content=path.read_bytes()).json()
+            assert_same(served, classifier.classify(path))

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fgvc.colour import Pixels
+from fgvc.formats import ImageSource
 from fgvc.framing import Frame
-from fgvc.images import PADDING, ImageSource, Picture, decode
+from fgvc.images import PADDING, Picture, decode
 from fgvc_train.config import RunConfig
 
 

@@ -12,7 +12,7 @@ import timm
 import torch
 from timm.models import group_parameters
 from timm.models.resnet import BasicBlock, Bottleneck
-from timm.models.vision_transformer import VisionTransformer
+from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
 from fgvc_train.errors import SettingsError
@@ -34,15 +34,18 @@ class Features(NamedTuple):
 
     map: Tensor
     prefix: Tensor | None = None
+    # [B,h,w], in FP32: how much a ViT's class token took from each patch in the last block.
+    attention: Tensor | None = None
 
     def to(self, dtype: torch.dtype) -> "Features":
-        return Features(self.map.to(dtype), None if self.prefix is None else self.prefix.to(dtype))
+        prefix = None if self.prefix is None else self.prefix.to(dtype)
+        return Features(self.map.to(dtype), prefix, self.attention)
 
     def scaled(self, factors: Tensor) -> "Features":
         """Each channel times its factor, [B,C], in the map's own precision."""
         factors = factors.to(self.map.dtype)
         prefix = None if self.prefix is None else self.prefix * factors[:, None]
-        return Features(self.map * factors[:, :, None, None], prefix)
+        return Features(self.map * factors[:, :, None, None], prefix, self.attention)
 
 
 class Residual(NamedTuple):
@@ -219,6 +222,13 @@ class TransformerBackbone(Backbone):
         network.set_input_size(img_size=(size, size))
         self._cuts = {stage: len(network.blocks) * stage // LAST for stage in (EARLY, MIDDLE, LAST)}
         self.stage_widths = dict.fromkeys(self._cuts, network.embed_dim)
+        last = network.blocks[-1]
+        self._reads_class_token = (
+            network.global_pool == "token"
+            and type(last) is Block
+            and type(last.attn) is Attention
+            and isinstance(last.attn.k_norm, nn.Identity)
+        )
         self.middle_shape = self.last_shape = MapShape(network.embed_dim, size // patch)
 
     def halved(self) -> Backbone:
@@ -237,8 +247,24 @@ class TransformerBackbone(Backbone):
         return self._features(_through([*stem, *blocks], images))
 
     def _back(self, features: Features, stage: int = MIDDLE) -> Features:
-        layers = [*list(self.network.blocks)[self._cuts[stage] :], self.network.norm]
-        return self._features(_through(layers, self._tokens(features)))
+        blocks, tokens = list(self.network.blocks)[self._cuts[stage] :], self._tokens(features)
+        tokens = _through(blocks[:-1], tokens)
+        last = self._features(_through([*blocks[-1:], self.network.norm], tokens))
+        if self.training or not blocks or not self._reads_class_token:
+            return last
+        return last._replace(attention=self._class_attention(blocks[-1], tokens))
+
+    def _class_attention(self, block: Any, tokens: Tensor) -> Tensor:
+        """The mean over heads. As q . (W x) = (W'q) . x, no patch's key is computed again."""
+        tokens, qkv, heads = block.norm1(tokens), block.attn.qkv, block.attn.num_heads
+        width = qkv.out_features // 3
+        bias = None if qkv.bias is None else qkv.bias[:width]
+        query = nn.functional.linear(tokens[:, 0], qkv.weight[:width], bias) * block.attn.scale
+        keys = qkv.weight[width : 2 * width].unflatten(0, (heads, -1))  # [H,d,D]
+        probes = (query.unflatten(1, (heads, -1)).unsqueeze(2) @ keys).squeeze(2)  # [B,H,D]
+        shares = (probes @ tokens.transpose(1, 2)).float().softmax(2).mean(1)
+        side = self.last_shape.side
+        return torch.unflatten(shares[:, self.network.num_prefix_tokens :], 1, (side, side))
 
     def _features(self, tokens: Tensor) -> Features:
         count, side = self.network.num_prefix_tokens, self.last_shape.side

@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from fgvc.errors import ImageError
 from fgvc.images import decode
+from fgvc.progress import progress_bar
 from fgvc_train.augment import View, plain_view, random_view
 from fgvc_train.config import RunConfig
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import Split
 from fgvc_train.device import Device
 from fgvc_train.errors import DataError
-from fgvc_train.progress import progress_bar
 
 
 class Batch(NamedTuple):

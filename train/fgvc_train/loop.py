@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fgvc.progress import progress_bar
 from fgvc_train.checkpoint import Progress, read_checkpoint, restore, save_checkpoint
 from fgvc_train.data import PhotoSet
 from fgvc_train.errors import DivergedError
@@ -24,7 +25,6 @@ from fgvc_train.feed import Batch, Draw, Feed
 from fgvc_train.interrupts import StopRequest, stop_requests
 from fgvc_train.methods.base import Method, Phase, Tensors
 from fgvc_train.metrics import write_metrics
-from fgvc_train.progress import progress_bar
 from fgvc_train.run import Run, save_tensors
 from fgvc_train.schedule import Step, create_optimizer, plan, set_rates
 from fgvc_train.warm_start import warm_start

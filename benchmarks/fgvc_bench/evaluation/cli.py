@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import fgvc
-from fgvc.command import application, run
+from fgvc.command import Cascade, Device, RuntimeName, Variant, application, run
 
 
 def eval_command(
@@ -19,10 +19,14 @@ def eval_command(
         Literal["test", "val", "train"] | None,
         Option(help="Which photos.  [default: the first of these that there is]"),
     ] = None,
-    runtime: Annotated[str, Option(help="As for fgvc-serve.")] = "auto",
-    variant: Annotated[str, Option(help="As for fgvc-serve.")] = "auto",
-    cascade: Annotated[bool, Option(help="As for fgvc-serve.")] = True,
-    device: Annotated[str, Option(help="As for fgvc-serve.")] = "auto",
+    unknown: Annotated[
+        list[Path] | None,
+        Option(help="A folder of photos of none of the classes. Repeat for several."),
+    ] = None,
+    runtime: RuntimeName = "auto",
+    variant: Variant = "auto",
+    cascade: Cascade = True,
+    device: Device = "auto",
 ) -> None:
     """Score a bundle as it is served, and show its mistakes.
 
@@ -30,9 +34,10 @@ def eval_command(
     Examples:
       fgvc-eval models/dcl --data birds/
       fgvc-eval models/dcl --data labels.csv --variant fp32 --no-cascade
+      fgvc-eval models/dcl --data birds/ --unknown flowers/
     """
     from fgvc.bundle import Bundle
-    from fgvc_bench.evaluation.outcomes import classify_photos, unseen_photos
+    from fgvc_bench.evaluation.outcomes import classify_photos, classify_unknown, unseen_photos
     from fgvc_bench.evaluation.results import publish
 
     opened = Bundle.open(bundle)
@@ -40,8 +45,10 @@ def eval_command(
     with fgvc.load(
         bundle, runtime=runtime, variant=variant, cascade=cascade, device=device
     ) as classifier:
+        strangers = {str(path): classify_unknown(classifier, path) for path in unknown or ()}
         outcomes = classify_photos(classifier, photos)
-        publish(classifier, photos, outcomes, notes, out or Path("reports", f"eval-{opened.name}"))
+        out = out or Path("reports", f"eval-{opened.name}")
+        publish(classifier, photos, outcomes, strangers, notes, out)
 
 
 def main() -> None:

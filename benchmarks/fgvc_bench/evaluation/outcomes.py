@@ -3,15 +3,20 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from fgvc.answers import Answer, Heatmap
 from fgvc.bundle import Bundle
 from fgvc.classifier import Classifier
+from fgvc.errors import BundleError
+from fgvc.folders.finding import find_files
+from fgvc.progress import progress_bar
 from fgvc_export.trained_on import read_trained_on
 from fgvc_train.data import Photo, PhotoSet, find_photos, only_classes
 from fgvc_train.data.findings import report_skipped
 from fgvc_train.data.photos import Split
 from fgvc_train.data.screening import screen
 from fgvc_train.errors import DataError
-from fgvc_train.progress import progress_bar
 
 TOP_K = 5
 _BEST_FIRST: tuple[Split, ...] = ("test", "val", "train")
@@ -23,6 +28,8 @@ class Outcome(NamedTuple):
     probability: float
     rank: int | None  # of the photo's label, if it is among the `TOP_K`
     stage: str
+    familiarity: float | None = None
+    peak: tuple[float, float] | None = None  # of the heat map, in the photo
 
 
 def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[PhotoSet, list[str]]:
@@ -54,16 +61,36 @@ def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[Phot
 
 
 def classify_photos(classifier: Classifier, photos: PhotoSet) -> list[Outcome]:
+    explain, outcomes = any(photo.box for photo in photos.photos), []
     with progress_bar() as bar:
         tracked = bar.track(photos.photos, description="Classifying")
-        answers = classifier.classify(map(photos.source, tracked), TOP_K)
-    return [
-        Outcome(
-            photo,
-            answer.label,
-            answer.probability,
-            next((n for n, p in enumerate(answer.predictions, 1) if p.label == photo.label), None),
-            answer.stage,
+        answers = classifier.classify_each(map(photos.source, tracked), TOP_K, explain)
+        for photo, answer in zip(photos.photos, answers, strict=True):
+            if not isinstance(answer, Answer):
+                raise answer
+            ranks = {prediction.label: n for n, prediction in enumerate(answer.predictions, 1)}
+            said = answer.label, answer.probability, ranks.get(photo.label), answer.stage
+            peak = _peak(answer.heatmap) if answer.heatmap else None
+            outcomes.append(Outcome(photo, *said, answer.familiarity, peak))
+    return outcomes
+
+
+def classify_unknown(classifier: Classifier, folder: Path) -> list[Answer]:
+    """Files that are no readable images are passed over."""
+    if not classifier.manifest.calibrations:
+        raise BundleError(
+            f'{classifier.name} is not calibrated, so it never says "unknown". Export its run '
+            "again, with --data DIR if it has no photos."
         )
-        for photo, answer in zip(photos.photos, answers, strict=True)
-    ]
+    with progress_bar() as bar:
+        files = bar.track([file.path for file in find_files([folder])], description="Classifying")
+        answers = [a for a in classifier.classify_each(files, 1) if isinstance(a, Answer)]
+    if not answers:
+        raise DataError(f"{folder} has no readable photo. Name another --unknown.")
+    return answers
+
+
+def _peak(heatmap: Heatmap) -> tuple[float, float]:
+    grid, (x1, y1, x2, y2) = np.array(heatmap.grid), heatmap.box
+    down, across = (np.array(np.unravel_index(grid.argmax(), grid.shape)) + 0.5) / grid.shape
+    return x1 + across * (x2 - x1), y1 + down * (y2 - y1)

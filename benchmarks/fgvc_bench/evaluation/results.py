@@ -2,18 +2,19 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import simplejpeg
 
+from fgvc.answers import Answer
 from fgvc.classifier import Classifier
 from fgvc.files import write_atomically
 from fgvc.framing import Frame
 from fgvc.images import decode
 from fgvc.tables import write_csv
-from fgvc_bench.evaluation import scores
+from fgvc_bench.evaluation import diagrams, scores, trust
 from fgvc_bench.evaluation.outcomes import Outcome
 from fgvc_bench.templates import render_page
 from fgvc_train.data import Photo, PhotoSet
@@ -27,6 +28,7 @@ def publish(
     classifier: Classifier,
     photos: PhotoSet,
     outcomes: Sequence[Outcome],
+    unknown: Mapping[str, Sequence[Answer]],
     notes: list[str],
     out: Path,
 ) -> None:
@@ -40,6 +42,21 @@ def publish(
         subject += f" {sent_on:.0%} went on to the full model."
     print(subject, *notes, sep="\n")
     print(*(f"{_TITLES[name]:<15}{accuracy}" for name, accuracy in overall.items()), sep="\n")
+    bins, flagged = trust.reliability(outcomes), trust.flagged(outcomes)
+    hits = trust.pointing(outcomes)
+    strangers = [trust.strangers(name, answers, outcomes) for name, answers in unknown.items()]
+    findings = [f"Expected calibration error: {trust.calibration_error(bins):.3f}."]
+    findings += [f'These photos called "unknown": {flagged}.'] if flagged else []
+    findings += [
+        f"{folder}: {caught} of {count:,} photos caught; AUROC {auroc:.3f}."
+        for folder, count, caught, auroc in strangers
+    ]
+    if hits:
+        findings.append(
+            f"The heat map's peak is in the subject's box: {hits['peak']}. The photo's centre is: "
+            f"{hits['centre']}."
+        )
+    print(*findings, sep="\n")
 
     out.mkdir(parents=True, exist_ok=True)
     summary = {
@@ -48,14 +65,18 @@ def publish(
         "served_as": str(classifier),
         "photos": len(outcomes),
         "notes": notes,
+        "calibration_error": trust.calibration_error(bins),
+        "flagged": flagged.model_dump() if flagged else None,
+        "unknown": [s._asdict() | {"caught": s.caught.model_dump()} for s in strangers],
+        "in_box": {name: accuracy.model_dump() for name, accuracy in hits.items()},
     } | {name: accuracy.model_dump() for name, accuracy in overall.items()}
     write_atomically(out / "summary.json", json.dumps(summary, indent=1).encode())
     write_csv(
         out / "mistakes.csv",
         ("path", "label", "answer", "probability", "rank_of_label", "stage"),
         (
-            (photo.path, photo.label, answer, round(probability, 4), rank, stage)
-            for photo, answer, probability, rank, stage in scores.mistakes(outcomes)
+            (o.photo.path, o.photo.label, o.answer, round(o.probability, 4), o.rank, o.stage)
+            for o in scores.mistakes(outcomes)
         ),
     )
     write_csv(
@@ -72,6 +93,8 @@ def publish(
         subject=subject,
         notes=notes,
         overall={_TITLES[name]: accuracy for name, accuracy in overall.items()},
+        findings=findings,
+        diagrams=[diagrams.reliability_diagram(bins), diagrams.coverage_diagram(outcomes)],
         confusions=scores.confusions(outcomes),
         typical={outcome.photo.label: outcome for outcome in right},  # Each class's surest stays.
         classes=classes,
@@ -82,12 +105,6 @@ def publish(
 
 
 def _thumbnail(photos: PhotoSet, photo: Photo) -> str:
-    def whole(width: int, height: int) -> Frame:
-        scale = _THUMBNAIL_SIDE / max(width, height)
-        return Frame(
-            0, 0, width, height, max(1, round(scale * width)), max(1, round(scale * height))
-        )
-
-    pixels = decode(photos.source(photo), whole).pixels
+    pixels = decode(photos.source(photo), partial(Frame.whole, longest_side=_THUMBNAIL_SIDE)).pixels
     content = simplejpeg.encode_jpeg(pixels, 80, colorsubsampling="420")
     return f"data:image/jpeg;base64,{b64encode(content).decode()}"

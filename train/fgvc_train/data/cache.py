@@ -23,8 +23,9 @@ import simplejpeg
 
 from fgvc.colour import Pixels
 from fgvc.files import write_atomically
+from fgvc.formats import ImageSource
 from fgvc.framing import Frame, Preprocessing
-from fgvc.images import ImageSource, Picture, decode
+from fgvc.images import Picture, decode
 from fgvc_train.data.photos import Photo, PhotoSet
 
 logger = logging.getLogger(__name__)

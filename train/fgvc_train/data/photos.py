@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple, Self
 from pydantic import Field
 
 from fgvc.files import Record
+from fgvc.formats import ImageSource
 from fgvc.framing import Frame
-from fgvc.images import ImageSource, decode
+from fgvc.images import decode
 
 Split = Literal["train", "val", "test"]
 # x1, y1, x2, y2 in pixels of the upright photo
@@ -96,8 +97,7 @@ class PhotoSet(Record):
 
     def source(self, photo: Photo) -> ImageSource:
         def above_banner(width: int, height: int) -> Frame:
-            height = max(1, height - self.banner)
-            return Frame(0, 0, width, height, width, height)
+            return Frame.whole(width, max(1, height - self.banner))
 
         path = self.root / photo.path
         return decode(path, above_banner).pixels if self.banner else path

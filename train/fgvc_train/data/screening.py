@@ -5,12 +5,13 @@ from itertools import chain
 
 from fgvc.errors import ImageError
 from fgvc.files import sha256
-from fgvc.images import Picture, decode, require_image
+from fgvc.formats import require_image
+from fgvc.images import Picture, decode
 from fgvc.machine import usable_cores
 from fgvc.parallel import chunks, map_ahead
+from fgvc.progress import progress_bar
 from fgvc_train.data.cache import THUMBNAIL, Copy, PhotoCache
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
-from fgvc_train.progress import progress_bar
 
 _CHUNK = 16
 DIGEST_LENGTH = 32

@@ -21,7 +21,7 @@ from fgvc_train.backbone import Backbone, Features, MapShape, StageEnd
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
 from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
-from fgvc_train.methods.plain import activation_map
+from fgvc_train.methods.plain import heat_map
 from fgvc_train.recipe import Recipe
 
 
@@ -112,7 +112,7 @@ class Reading(NamedTuple):
 
     parts: Tensors
     logits: Tensors
-    last_maps: list[Tensor]
+    last: list[Features]
 
     def prediction(self) -> Tensors:
         first, *others = self.logits.values()
@@ -156,7 +156,7 @@ class Branches(nn.Module):
             ]
         parts = {branch: torch.stack(vectors, dim=1) for branch, vectors in pooled.items()}
         logits = {branch: head(parts[branch].flatten(1)) for branch, head in self.heads.items()}
-        return Reading(parts, logits, last_maps)
+        return Reading(parts, logits, last_parts)
 
 
 class FoldedCrossX(nn.Module):
@@ -173,10 +173,10 @@ class FoldedCrossX(nn.Module):
         outputs = reading.prediction()
         classes = outputs["logits"].argmax(1)
         head = self.branches.get_parameter("heads.last.weight")
-        weights = head.unflatten(1, (len(reading.last_maps), -1))  # [C,P,D]
+        weights = head.unflatten(1, (len(reading.last), -1))  # [C,P,D]
         first, *others = (
-            activation_map(map_, weights[:, part].to(map_.dtype), classes).float()
-            for part, map_ in enumerate(reading.last_maps)
+            heat_map(features, weights[:, part], classes)
+            for part, features in enumerate(reading.last)
         )
         return outputs | {"heatmap": sum(others, first)}
 

@@ -27,7 +27,7 @@ from fgvc_train.config import RunConfig
 from fgvc_train.errors import DataError, SettingsError
 from fgvc_train.feed import Batch
 from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
-from fgvc_train.methods.plain import activation_map
+from fgvc_train.methods.plain import heat_map
 from fgvc_train.recipe import Recipe
 
 
@@ -89,7 +89,7 @@ class SingleImagePci(_Network):
         last = self.backbone.onward(self.stage, mixed)
         embedding = self.backbone.pool(last)
         logits = self.head(embedding)
-        heatmap = activation_map(last.map, self.head.weight, logits.argmax(1))
+        heatmap = heat_map(last, self.head.weight, logits.argmax(1))
         return {"logits": logits, "embedding": embedding, "heatmap": heatmap}
 
 
@@ -218,5 +218,5 @@ def _rows(features: Features, rows: Tensor) -> Features:
 
 def _each(operation: Callable[..., Tensor], *features: Features) -> Features:
     """On the maps, and alike on a ViT's class and register tokens."""
-    maps, prefixes = zip(*features, strict=True)
+    maps, prefixes, _ = zip(*features, strict=True)
     return Features(operation(*maps), None if prefixes[0] is None else operation(*prefixes))

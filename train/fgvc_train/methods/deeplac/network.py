@@ -11,7 +11,7 @@ from fgvc_train.methods.deeplac.localiser import Localiser
 from fgvc_train.methods.deeplac.poses import Poses, cut, upright
 from fgvc_train.methods.deeplac.search import PoseSearch
 from fgvc_train.methods.fusion import FusionHead
-from fgvc_train.methods.plain import activation_map
+from fgvc_train.methods.plain import heat_map
 from fgvc_train.methods.sampling import centred_grid
 
 
@@ -66,7 +66,7 @@ class DeployedLac(nn.Module):
         return {
             "logits": logits,
             "embedding": embedding,
-            "heatmap": activation_map(features.map, whole_weight, logits.argmax(1)),
+            "heatmap": heat_map(features, whole_weight, logits.argmax(1)),
             **region_outputs(boxes, poses, margin),
         }
 

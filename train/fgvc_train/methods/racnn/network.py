@@ -6,16 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fgvc_train.backbone import Backbone
+from fgvc_train.backbone import Backbone, Features
 from fgvc_train.methods.base import Tensors
 from fgvc_train.methods.fusion import FusionHead
-from fgvc_train.methods.plain import activation_map
+from fgvc_train.methods.plain import heat_map
 from fgvc_train.methods.racnn.proposal import ProposalNet
 from fgvc_train.methods.racnn.zoom import Zoom
 
 
 class Scales(NamedTuple):
-    whole_map: Tensor
+    whole: Features
     vectors: list[Tensor]  # three of [B,D]
     squares: list[Tensor]  # two of [B,3], each within the scale before it
 
@@ -57,14 +57,14 @@ class ZoomingClassifier(nn.Module):
         return {
             "logits": logits,
             "embedding": embedding,
-            "heatmap": activation_map(scales.whole_map, weight, logits.argmax(1)),
+            "heatmap": heat_map(scales.whole, weight, logits.argmax(1)),
             "boxes": scales.boxes(),
         }
 
 
 def look(images: Tensor, backbone: Backbone, closeups: Sequence[Closeup]) -> Scales:
     features = backbone(images)
-    scales = Scales(features.map, [backbone.pool(features)], [])
+    scales = Scales(features, [backbone.pool(features)], [])
     for closeup in closeups:
         squares = closeup.proposal(features.map)
         images = closeup.zoom(images, squares)

@@ -1,0 +1,3 @@
+from fgvc.folders.cli import main
+
+main()

@@ -1,0 +1,69 @@
+"""What export learnt from labelled photos, applied: honest probabilities, and "unknown"."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fgvc.bundle import Bundle
+from fgvc.manifest import Familiarity
+
+CLASS_MEANS_FILE = "class_means.npz"
+_MOST_CREDIT, _TOO_STRONG = 1, 6
+
+Vector = NDArray[np.float32]
+
+
+def probabilities(logits: Vector, temperature: float) -> NDArray[np.float64]:
+    odds = np.exp((logits - logits.max()) / temperature, dtype=np.float64)
+    return np.asarray(odds / odds.sum())
+
+
+def unit(vector: Vector) -> Vector:
+    return vector / max(float(vector @ vector) ** 0.5, 1e-12)
+
+
+def energy(logits: Vector) -> float:
+    """How strongly any class responds. It falls for a look-alike of none of them."""
+    top = logits.max()
+    return float(top + np.log(np.exp(logits - top).sum()))
+
+
+def likeness(logits: Vector, embedding: Vector, class_means: Vector) -> float:
+    """The cosine to the top class's mean. It falls for other kinds of image."""
+    return float(unit(embedding) @ class_means[logits.argmax()])
+
+
+def familiarity(scale: Familiarity, energy: float, likeness: float) -> float:
+    """Both in standard deviations of the held-out photos, added.
+
+    A high one makes up for only so much of the other. An energy far above any photo's, as blank
+    images can give, counts against the image too.
+    """
+    strength = (energy - scale.energy_mean) / scale.energy_spread
+    alike = (likeness - scale.likeness_mean) / scale.likeness_spread
+    return min(strength, _MOST_CREDIT, _TOO_STRONG - strength) + min(alike, _MOST_CREDIT)
+
+
+class Judge(NamedTuple):
+    """For one graph in one precision. That of an uncalibrated bundle changes and says nothing."""
+
+    temperature: float = 1.0
+    scale: Familiarity | None = None
+    class_means: Vector | None = None  # [C,D], of unit length
+
+    @classmethod
+    def of(cls, bundle: Bundle, graph: str, precision: str) -> "Judge":
+        found = bundle.manifest.calibration(graph, precision)
+        if found is None or found.familiarity is None:
+            return cls(found.temperature if found else 1.0)
+        with np.load(bundle.confirmed(CLASS_MEANS_FILE), allow_pickle=False) as means:
+            return cls(found.temperature, found.familiarity, means[graph])
+
+    def margin(self, row: Mapping[str, Vector]) -> float | None:
+        """How far above the threshold of "unknown" an image's outputs lie."""
+        if self.scale is None or self.class_means is None:
+            return None
+        alike = likeness(row["logits"], row["embedding"], self.class_means)
+        return familiarity(self.scale, energy(row["logits"]), alike) - self.scale.threshold

@@ -1,0 +1,1 @@
+"""`fgvc-classify`: files and folders to a table."""

@@ -1,0 +1,61 @@
+"""A job on Ray Data. Each node must see the bundle and the photos under the same paths."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray.data
+from ray.exceptions import RayError
+
+from fgvc.classifier import Classifier
+from fgvc.cluster import Share
+from fgvc.errors import FgvcError
+from fgvc.folders.finding import Found
+from fgvc.folders.job import Job, Result
+from fgvc.parallel import chunks
+
+# The unit that is given out, retried after a worker's death, and written.
+_FILES_EACH = 128
+
+
+class _Worker:
+    def __init__(self, load: Callable[..., Classifier], share: Share, job: Job, cwd: Path) -> None:
+        with suppress(OSError):  # Absolute paths do not need it.
+            os.chdir(cwd)
+        self._classifier, self._job = share.load(load), job
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, bytes]:
+        results = list(self._job.run(self._classifier, pickle.loads(row["files"])))
+        # An error row would be kept on resuming, though it says nothing about the photo.
+        if results and not any(Path(result.path).parent.exists() for result in results):
+            raise FgvcError(f"A node cannot see {results[0].path}. Use a shared file system.")
+        return {"results": pickle.dumps(results)}
+
+
+def run_on_cluster(
+    load: Callable[..., Classifier], share: Share, job: Job, files: Iterable[Found]
+) -> Iterator[Result]:
+    """In the order in which they finish."""
+    rows = [{"files": pickle.dumps(chunk)} for chunk in chunks(files, _FILES_EACH)]
+    if not rows:
+        return
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    workers = min(share.places(), len(rows))
+    results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+        _Worker,
+        fn_constructor_args=(load, share, job, Path.cwd()),
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
+        num_cpus=share.cpus,
+        num_gpus=share.gpus,
+    )
+    try:
+        for row in results.iter_rows():
+            yield from pickle.loads(row["results"])
+    except RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise FgvcError(f"A worker failed: {cause} Mend that, and add --resume.") from error

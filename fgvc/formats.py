@@ -1,0 +1,136 @@
+"""Opening an image by its content, and what decoding it will take."""
+
+import io
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pi_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from fgvc.colour import Pixels
+from fgvc.errors import ImageError
+
+ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
+
+MAX_PIXELS = 250_000_000
+MAX_SIDE = 65_535
+JPEG_FORMATS = ("JPEG", "MPO")
+# Each format, with the most bytes per pixel that its decoder holds at once. AVIF and HEIF share
+# a signature, and only AVIF's reader passes on the files that are not its own.
+FORMATS = {"JPEG": 8, "PNG": 5, "WEBP": 17, "AVIF": 17, "HEIF": 17, "TIFF": 13, "BMP": 5, "GIF": 3}
+# Pillow passes on whatever a malformed field makes its parsers raise.
+DECODER_FAULTS = (
+    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error),
+    *(TypeError, LookupError, ArithmeticError, AssertionError),
+)
+_LARGEST_THUMBNAIL = 512
+
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# Pillow's only size setting is process-wide, and its default refuses a 200 MP phone photo.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+@contextmanager
+def opened(source: ImageSource) -> Iterator[tuple[Image.Image, BinaryIO | None]]:
+    """An image whose header has been read. Whatever fails in the block becomes an `ImageError`."""
+    is_path = isinstance(source, str | os.PathLike)
+    try:
+        with ExitStack() as stack:
+            file: BinaryIO | None = None
+            if isinstance(source, str | os.PathLike):
+                file = stack.enter_context(_open_file(Path(source)))
+            elif isinstance(source, bytes | bytearray | memoryview):
+                file = io.BytesIO(source)
+            image = stack.enter_context(_open(file)) if file else _wrap(source)
+            _require_size(image)
+            yield image, file
+    except (ImageError, Image.DecompressionBombError, *DECODER_FAULTS) as cause:
+        error = _as_image_error(cause)
+        raise ImageError(f"{source!s}: {error}" if is_path else str(error), error.code) from cause
+
+
+def require_image(source: ImageSource) -> None:
+    """Raise what decoding would for the header alone."""
+    with opened(source):
+        pass
+
+
+def too_many_pixels(limit: int = MAX_PIXELS) -> ImageError:
+    return ImageError(
+        f"The image has more than {limit / 10**6:g} megapixels, or a side of more than "
+        f"{MAX_SIDE:,} pixels. Scale it down.",
+        "too_many_pixels",
+    )
+
+
+def _open_file(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise ImageError(
+            f"The file cannot be read: {error.strerror}.", "unreadable_file"
+        ) from error
+
+
+def _as_image_error(error: BaseException) -> ImageError:
+    if isinstance(error, ImageError):
+        return error
+    if isinstance(error, Image.DecompressionBombError):
+        return too_many_pixels()
+    cause = str(error).strip().rstrip(".") or "it is damaged"
+    return ImageError(
+        f"The image cannot be decoded: {cause}. Save or copy it again.", "broken_image"
+    )
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    if not (start := file.read(16)):
+        raise ImageError("The image is empty (0 bytes).", "empty_image")
+    try:
+        image = Image.open(file, formats=list(FORMATS))
+    except UnidentifiedImageError as error:
+        if any((accepts := Image.OPEN[name][1]) and accepts(start) for name in FORMATS):
+            raise ValueError("its header is cut short, damaged or of a rare kind") from error
+        raise ImageError(
+            "The content is not an image in a supported format. Use JPEG, PNG, WebP, HEIC, AVIF, "
+            "TIFF, BMP or GIF.",
+            "not_an_image",
+        ) from error
+    if image.format == "TIFF" and max(image.size) < _LARGEST_THUMBNAIL:
+        is_preview = image.getexif().get(ExifTags.Base.NewSubfileType) == 1
+        if is_preview:
+            raise ImageError(
+                "Only a thumbnail of this file can be read, as with a camera's RAW files. Export "
+                "the photo as a JPEG.",
+                "not_an_image",
+            )
+    return image
+
+
+def _wrap(array: object) -> Image.Image:
+    if isinstance(array, Image.Image):
+        return array
+    if not isinstance(array, np.ndarray):
+        given = type(array).__name__
+    elif array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        given = f"a {array.dtype} array of shape {list(array.shape)}"
+    else:
+        return Image.fromarray(array)
+    raise ImageError(
+        "Expected a path, bytes, a PIL image, or a uint8 array of shape [H,W], [H,W,3] (RGB) or "
+        f"[H,W,4], but got {given}.",
+        "not_an_image",
+    )
+
+
+def _require_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise too_many_pixels()
+    if 0 in image.size:
+        raise ImageError("The image has no pixels.", "empty_image")

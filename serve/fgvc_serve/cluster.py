@@ -1,0 +1,139 @@
+"""The same application on Ray Serve. Each node must see the bundles under the same paths."""
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from ray import serve
+from starlette.types import ASGIApp
+
+from fgvc.classifier import Classifier
+from fgvc.cluster import Share, connected
+from fgvc.errors import FgvcError
+from fgvc_serve.app import create_app
+from fgvc_serve.hosting import Host
+from fgvc_serve.listening import KEEP_ALIVE_SECONDS, SECONDS_TO_FINISH, bind, url_of
+from fgvc_serve.logs import start_logging
+from fgvc_serve.metrics import exposition, side_by_side
+from fgvc_serve.problems import RequestError
+from fgvc_serve.server import announce
+from fgvc_serve.service import Service
+from fgvc_serve.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+Loaders = Mapping[str, Callable[..., Classifier]]
+
+_NAME = "fgvc"
+# Requests in progress for each replica, above which more replicas start.
+_TARGET_ON_CPU, _TARGET_ON_GPU = 8, 48
+
+
+class Replica:
+    def __init__(self, loaders: Loaders, share: Share, settings: Settings) -> None:
+        start_logging(settings.logging)
+        host = Host({name: partial(share.load, load) for name, load in loaders.items()})
+        self._service = Service.beside(host, settings.limits, share.cpus)
+        self._access, self._id = settings.access, serve.get_replica_context().replica_id.unique_id
+        # Whichever replica is asked, these two concern them all.
+        self._reload_here, self._service.reload_model = self._service.reload_model, _reload_all
+        self._service.gather_metrics = _metrics_of_all
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._service, self._access)
+
+    async def reload(self, name: str) -> None:
+        await self._reload_here(name)
+
+    async def metrics(self) -> tuple[str, bytes]:
+        return self._id, exposition()
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this keeps raising."""
+        await self._service.require_ready()
+
+
+async def _on_every_replica(method: str, *arguments: object) -> Iterable[Any]:
+    everyone = serve.get_deployment_handle(_NAME, _NAME).broadcast(method, *arguments)
+    return await everyone.results_async(return_exceptions=True)
+
+
+async def _reload_all(name: str) -> None:
+    outcomes = list(await _on_every_replica("reload", name))
+    if failures := [getattr(outcome, "cause", outcome) for outcome in outcomes if outcome]:
+        cause = failures[0].problem.detail if isinstance(failures[0], RequestError) else "It ended."
+        detail = f"On {len(failures)} of {len(outcomes)} replica(s): {cause}"
+        raise RequestError(409, "reload_failed", detail)
+
+
+async def _metrics_of_all() -> bytes:
+    found = await _on_every_replica("metrics")
+    alive = dict(outcome for outcome in found if not isinstance(outcome, Exception))
+    return await asyncio.to_thread(side_by_side, "replica", alive)
+
+
+def serve_on_cluster(
+    loaders: Loaders,
+    address: tuple[str, int],
+    settings: Settings,
+    cluster: str,
+    share: Share,
+    replicas: tuple[int, int | None],
+) -> None:
+    """Until SIGINT or SIGTERM. With no upper number of replicas, they may fill the cluster."""
+    start_logging(settings.logging)
+    with connected(cluster, share):
+        if serve.status().proxies:
+            raise FgvcError(
+                "Ray Serve already runs on this cluster, so --host and --port would not hold. "
+                "Stop it with `serve shutdown`, or use another cluster."
+            )
+        with bind(*address, 1)[0] as trial:
+            url, (host, port) = url_of(trial), trial.getsockname()[:2]
+        fewest, most = replicas[0], replicas[1] or max(replicas[0], share.places())
+        deployment = serve.deployment(
+            serve.ingress()(Replica),
+            name=_NAME,
+            ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+            # Above a replica's own limit, so that it refuses, in our words, before Ray does.
+            max_ongoing_requests=2 * settings.limits.max_queue + 16,
+            max_queued_requests=settings.limits.max_queue,
+            autoscaling_config={
+                "min_replicas": fewest,
+                "max_replicas": most,
+                "target_ongoing_requests": _TARGET_ON_GPU if share.gpus else _TARGET_ON_CPU,
+                "look_back_period_s": 12,
+                "upscale_delay_s": 3,
+            },
+            graceful_shutdown_timeout_s=SECONDS_TO_FINISH,
+            max_constructor_retry_count=3,
+        )
+        stop = threading.Event()
+        try:
+            serve.start(
+                proxy_location="EveryNode" if host in ("0.0.0.0", "::") else "HeadOnly",
+                http_options={
+                    "host": host,
+                    "port": port,
+                    "keep_alive_timeout_s": KEEP_ALIVE_SECONDS,
+                },
+                logging_config={"enable_access_log": False},
+            )
+            logging.getLogger("ray.serve").setLevel(logging.ERROR)
+            try:
+                serve.run(deployment.bind(loaders, share, settings), name=_NAME)
+            except RuntimeError as error:
+                cause = str(error).strip().splitlines()[-1]
+                raise FgvcError(f"The replicas did not start. {cause}") from error
+            for stop_signal in signal.SIGINT, signal.SIGTERM:
+                signal.signal(stop_signal, lambda *_: stop.set())
+            announce(url, f"{fewest} to {most} replica(s)", settings)
+            stop.wait()
+        finally:
+            serve.delete(_NAME)
+            if not serve.status().applications:
+                serve.shutdown()

@@ -1,0 +1,58 @@
+"""The routes for those who run the server: models, reloading, probes and metrics."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel
+
+from fgvc_serve import metrics
+from fgvc_serve.models import ModelCard
+from fgvc_serve.problems import RequestError
+from fgvc_serve.queries import ModelQuery, described
+from fgvc_serve.service import Service
+
+# For a route's `openapi_extra`: it needs no key.
+OPEN: dict[str, object] = {"security": []}
+
+
+class Models(BaseModel):
+    models: list[ModelCard]
+
+
+class Status(BaseModel):
+    status: str
+
+
+def add_operations(app: FastAPI, service: Service) -> None:
+    @app.get("/models")
+    async def models() -> Models:
+        """What is loaded, and how it runs. The first is the default."""
+        return Models(models=[model.card for model in service.models.values()])
+
+    @app.post("/reload", openapi_extra=described(ModelQuery))
+    async def reload(request: Request) -> Models:
+        """Load one model, or each, anew from its folder. One that fails stays as it was."""
+        only, faults = ModelQuery.of(request).model, []
+        for name in list(service.models) if only is None else [service.model(only).card.name]:
+            try:
+                await service.reload(name)
+            except RequestError as error:
+                faults.append(error.problem.detail)
+        if faults:
+            raise RequestError(409, "reload_failed", " ".join(faults))
+        return await models()
+
+    @app.get("/healthz", openapi_extra=OPEN)
+    async def healthz() -> Status:
+        """The process answers."""
+        return Status(status="ok")
+
+    @app.get("/readyz", openapi_extra=OPEN)
+    async def readyz() -> Status:
+        """Every model can run."""
+        await service.require_ready()
+        return Status(status="ready")
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        """In Prometheus's text format, summed over the workers."""
+        return Response(await service.gather_metrics(), media_type=metrics.CONTENT_TYPE)

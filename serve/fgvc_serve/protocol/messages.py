@@ -1,0 +1,79 @@
+"""The protocol's JSON objects."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from fgvc_serve.problems import RequestError
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+
+
+class InputParameters(BaseModel):
+    binary_data_size: NonNegativeInt | None = None
+
+
+class Input(BaseModel):
+    name: str
+    shape: list[NonNegativeInt] = Field(max_length=8)
+    datatype: str
+    parameters: InputParameters | None = None
+    data: list[Any] | None = None
+
+
+class OutputParameters(BaseModel):
+    binary_data: bool | None = None
+    classification: NonNegativeInt = 0
+
+
+class RequestedOutput(BaseModel):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class RequestParameters(BaseModel):
+    binary_data_output: bool = False
+    timeout: NonNegativeInt = Field(0, le=10**12, description="In microseconds, as for Triton")
+
+
+class InferenceRequest(BaseModel):
+    id: str | None = Field(None, max_length=1024)
+    parameters: RequestParameters | None = None
+    inputs: list[Input] = Field(max_length=16)
+    outputs: list[RequestedOutput] | None = Field(None, max_length=16)
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class Output(Tensor):
+    parameters: InputParameters | None = None
+    data: list[Any] | None = None
+
+
+class InferenceResponse(BaseModel):
+    model_name: str
+    model_version: str
+    id: str
+    outputs: list[Output]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+def invalid(detail: str) -> RequestError:
+    return RequestError(400, "bad_inference_request", detail)

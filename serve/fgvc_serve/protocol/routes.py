@@ -1,0 +1,120 @@
+"""The routes below /v2."""
+
+from functools import partial
+from importlib.metadata import version as installed_version
+
+from fastapi import FastAPI, Request, Response
+
+from fgvc_serve.models import ServedModel
+from fgvc_serve.operations import OPEN
+from fgvc_serve.problems import RequestError
+from fgvc_serve.protocol import inputs, outputs
+from fgvc_serve.protocol.messages import (
+    HEADER_LENGTH,
+    InferenceResponse,
+    ModelMetadata,
+    ServerMetadata,
+    Tensor,
+    invalid,
+)
+from fgvc_serve.service import Service
+from fgvc_serve.visits import Visit
+
+_PLATFORMS = {"tensorrt": "tensorrt_plan", "torch": "pytorch_export"}
+# Larger bodies are parsed off the event loop, one at a time.
+_SMALL_JSON, _SMALL_BODY = 2**18, 2**24
+_TENSOR = {
+    "type": "object",
+    "required": ["name", "shape", "datatype"],
+    "properties": {
+        "name": {"enum": [inputs.INPUT]},
+        "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+        "datatype": {"enum": ["UINT8", "BYTES"]},
+        "data": {"type": "array", "items": {}},
+    },
+}
+_REQUEST = {
+    "type": "object",
+    "required": ["inputs"],
+    "properties": {"id": {"type": "string"}, "inputs": {"type": "array", "items": _TENSOR}},
+}
+_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _REQUEST}}}}
+
+
+def add_protocol(app: FastAPI, service: Service) -> None:
+    get, post = (partial(add, tags=["Open Inference Protocol"]) for add in (app.get, app.post))
+
+    def chosen(name: str, request: Request) -> ServedModel:
+        model = service.model(name)
+        # Triton's clients often name version 1, the only one of a model that has no others.
+        if request.path_params.get("version", "1") not in ("1", model.card.version):
+            raise RequestError(404, "unknown_model", "The model has no such version. Leave it out.")
+        return model
+
+    @get("/v2")
+    async def server_metadata() -> ServerMetadata:
+        extensions = ["binary_tensor_data", "classification"]
+        return ServerMetadata(name="fgvc", version=installed_version("fgvc"), extensions=extensions)
+
+    @get("/v2/health/live", openapi_extra=OPEN)
+    async def server_live() -> dict[str, bool]:
+        return {"live": True}
+
+    @get("/v2/health/ready", openapi_extra=OPEN)
+    async def server_ready() -> dict[str, bool]:
+        await service.require_ready()
+        return {"live": True, "ready": True}  # The protocol's versions differ on the key.
+
+    @get("/v2/models/{name}/ready", openapi_extra=OPEN)
+    @get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
+    async def model_ready(name: str, request: Request) -> dict[str, str | bool]:
+        await service.require_ready(chosen(name, request))
+        return {"name": name, "ready": True}
+
+    @get("/v2/models/{name}")
+    @get("/v2/models/{name}/versions/{version}", include_in_schema=False)
+    async def model_metadata(name: str, request: Request) -> ModelMetadata:
+        model = chosen(name, request)
+        size = model.card.preprocessing.size
+        return ModelMetadata(
+            name=name,
+            versions=[model.card.version],
+            platform=_PLATFORMS.get(model.card.runtime, "onnx_onnxv1"),
+            inputs=[Tensor(name=inputs.INPUT, datatype="UINT8", shape=[-1, size, size, 3])],
+            outputs=outputs.output_tensors(model.route.manifest),
+        )
+
+    @post("/v2/models/{name}/infer", response_model=InferenceResponse, openapi_extra=_BODY)
+    @post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
+    async def infer(name: str, request: Request) -> Response:
+        """`image` is UINT8 [N,S,S,3], which goes to the graph as it is, or N files as BYTES."""
+        with Visit(service, request, name) as visit:
+            body = await visit.upload.body(service.limits.max_body)
+            length = inputs.json_length(body, request.headers.get(HEADER_LENGTH))
+            parse = partial(inputs.parse, body, length, service.limits)
+            is_small = length <= _SMALL_JSON and len(body) <= _SMALL_BODY
+            message, images = parse() if is_small else await service.decoder.in_lane(parse)
+            del body, parse  # Encoded images are copies, so it would stay beside them.
+            timeout = message.parameters.timeout / 1e6 if message.parameters else None
+            async with visit.admitted(len(images), timeout) as model:
+                chosen(name, request)
+                _require_size(images, model.card.preprocessing.size)
+                wanted = outputs.requested_outputs(message, model.route.manifest)
+                any_stage = {output.name for output in wanted} <= outputs.OF_ANY_STAGE
+                stages = model.route.stages if any_stage else model.route.full_only
+                readings = await visit.each(images, partial(model.read, stages=stages))
+        return outputs.respond(model, message, wanted, [model.counted(r) for r in readings])
+
+    @post("/v2/repository/models/{name}/load")
+    async def load_model(name: str) -> dict[str, str]:
+        """As /reload."""
+        await service.reload(service.model(name).card.name)
+        return {}
+
+
+def _require_size(images: inputs.Images, size: int) -> None:
+    if not isinstance(images[0], bytes) and images[0].shape != (size, size, 3):
+        raise invalid(
+            f"Pixels must have the shape [N,{size},{size},3]. Send photos of other sizes encoded, "
+            "as BYTES."
+        )

@@ -1,0 +1,122 @@
+"""`fgvc-classify`."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fgvc
+from fgvc.folders.cli import classify_command
+from tests.serve.helpers import wait_until
+from tests.support import photos_in
+
+LABELS = ["=1+1", "\x1b[2Jclear", '雀, "small"']
+NAMES = ["a/b/c/deep.jpg", "a/no suffix", 'line\r\nbreak, "quoted".jpg', "=cmd.jpg", "雀.jpg"]
+
+
+@pytest.fixture(scope="module")
+def bundle(bundle_of, tmp_path_factory):
+    folder = shutil.copytree(bundle_of("racnn").folder, tmp_path_factory.mktemp("odd") / "odd")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"labels": LABELS}))
+    return folder
+
+
+@pytest.fixture
+def here(birds, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, photo in zip([*NAMES, os.fsdecode(b"\xff.jpg")], photos_in(birds), strict=False):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(photo, tmp_path / name)
+    for name in "broken.jpg", "notes.txt", ".DS_Store":
+        (tmp_path / name).write_text("text")
+    (tmp_path / "a/circle").symlink_to(tmp_path)
+    return tmp_path.relative_to(tmp_path)
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_each_file_gets_one_row_with_its_answer_or_its_error(bundle, here, capsys):
+    out, named = here / "results.csv", [here, here / "a", here / "雀.jpg"]
+    classify_command(bundle, named, out, overlays=here / "overlays")
+    assert out.read_bytes().startswith(b"\xef\xbb\xbfpath,label,probability,unknown,error,")
+    rows = rows_of(out)
+    assert not any(cell.startswith("=") for row in rows for cell in row.values())
+    by_path = {row["path"].lstrip("'"): row for row in rows}
+    assert len(rows) == 7
+    assert by_path.keys() == {*NAMES, "\\xff.jpg", "broken.jpg"}
+    assert "not an image" in by_path["broken.jpg"]["error"]
+    for name, answer in zip(NAMES, fgvc.load(bundle).classify(NAMES), strict=True):
+        row = by_path[name]
+        assert (row["label"].lstrip("'"), row["error"]) == (answer.label, "")
+        assert float(row["probability"]) == pytest.approx(answer.probability, abs=1e-5)
+        assert row["unknown"] == json.dumps(answer.unknown)
+        overlay, photo = (np.asarray(Image.open(path), int) for path in (row["overlay"], name))
+        assert np.abs(overlay - photo).mean() > 3
+    assert "Left out 1 file" in capsys.readouterr().out
+
+
+def test_the_table_shows_no_control_character(bundle, here, capsys):
+    classify_command(bundle, [here])
+    table = capsys.readouterr().out
+    assert len(table.splitlines()) == 8
+    assert "\x1b" not in table
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.jsonl"])
+def test_a_file_cut_at_any_byte_is_completed(bundle, here, name):
+    out = here / name
+    classify_command(bundle, [here], out)
+    whole = out.read_bytes()
+    in_a_cell = whole.find(b"line\r\n") + 6 if name.endswith("csv") else 200
+    for length in 0, 2, in_a_cell, len(whole) // 2, len(whole) - 1, len(whole):
+        out.write_bytes(whole[:length])
+        classify_command(bundle, [here], out, resume=True)
+        if name.endswith("csv"):
+            paths = [row["path"] for row in rows_of(out)]
+        else:
+            paths = [json.loads(line)["path"] for line in out.read_text().splitlines()]
+        assert len(paths) == len(set(paths)) == 7
+
+
+def test_an_existing_file_is_never_changed_unless_it_is_this_jobs(bundle, bundle_of, here):
+    classify_command(bundle, [here / "a"], ours := here / "results.csv")
+    for name in "theirs.csv", "theirs.jsonl":
+        (here / name).write_text("my,own,data")
+    for other, out, resume, message in (
+        (bundle, ours, False, "--resume"),
+        (bundle_of("dcl").folder, ours, True, "model version"),
+        (bundle, here / "theirs.csv", True, "other columns"),
+        (bundle, here / "theirs.jsonl", True, "did not write"),
+    ):
+        before = out.read_bytes()
+        with pytest.raises(fgvc.FgvcError, match=message):
+            classify_command(other, [here], out, resume)
+        assert out.read_bytes() == before
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_job_goes_on(bundle_of, birds, tmp_path, stop):
+    (photos := tmp_path / "photos").mkdir()
+    for number in range(600):
+        (photos / f"{number}.jpg").symlink_to(photos_in(birds)[0] if not number else "0.jpg")
+    out = tmp_path / "results.csv"
+    words = [sys.executable, "-m", "fgvc", bundle_of("dcl").folder, photos, "--out", out]
+    with subprocess.Popen(words) as job:
+        wait_until(lambda: out.exists() and out.stat().st_size > 2000)
+        job.send_signal(stop)
+    assert job.returncode
+    before = out.read_bytes()
+    assert subprocess.run([*words, "--resume"]).returncode == 0
+    assert out.read_bytes().startswith(before)
+    assert sorted(row["path"] for row in rows_of(out)) == sorted(map(str, photos.iterdir()))
