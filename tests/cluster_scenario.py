@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -54,6 +55,7 @@ def serving(cluster):
                         assert_same(response.json(), expected[index])
 
         def answering():
+            time.sleep(0.5)
             text = client.get("/metrics").text
             lines = [x for x in text.splitlines() if x.startswith("fgvc_answers_total")]
             return {x.split('replica="')[1].split('"')[0] for x in lines if not x.endswith(" 0.0")}

@@ -17,7 +17,7 @@ def test_serving_scales_and_survives_a_killed_replica_and_folders_classify(
         result = subprocess.run(
             on_loopback_alone(sys.executable, *scenario),
             cwd=Path(__file__).parents[1],
-            env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": short},
+            env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": short, "HOME": short},
             capture_output=True,
             text=True,
             timeout=480,

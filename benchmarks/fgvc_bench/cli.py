@@ -261,14 +261,26 @@ def demo(
     port: Annotated[int, Option(min=0, max=65535, help="For the server.")] = 8000,
     weights: Annotated[str, Option(help="As for fgvc-train.")] = "pretrained",
 ) -> None:
-    """Train, export and serve a small DCL model in ./demo, and test its zero-overhead claim."""
+    """Train, export and serve a small DCL model in ./demo, and test its zero-overhead claim.
+
+    \b
+    Examples:
+      fgvc-demo
+      fgvc-demo --data photos/ --port 9000
+    """
     from fgvc_bench.demo import run_demo
 
     run_demo(data, port, weights)
 
 
 def main() -> None:
-    summary = "Measure fgvc. Each command writes a report as Markdown and JSON."
+    summary = """Measure fgvc. Each command writes a report as Markdown and JSON.
+
+    \b
+    Examples:
+      fgvc-bench overhead
+      fgvc-bench load --bundle models/dcl --data photos/
+    """
     commands = overhead, latency, load, stress, peers, methods, training, gpu, report
     app = command.application(*commands, summary=summary)
     command.run(app, extras="bench,cpu")

@@ -3,7 +3,9 @@
 import logging
 import shutil
 from contextlib import ExitStack, closing
+from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
 from typing import NamedTuple
 
 from fgvc.bundle import Bundle
@@ -21,6 +23,11 @@ __all__ = [
 ]
 
 logger = logging.getLogger(__name__)
+
+_REINSTALL = (
+    f"Run `pip uninstall onnxruntime onnxruntime-gpu`, then {install_command('cpu')}, or the same "
+    "with gpu."
+)
 
 
 class Entry(NamedTuple):
@@ -79,13 +86,31 @@ def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
     if name not in RUNTIMES:
         raise FgvcError(f"There is no runtime '{name}'. Use auto, {', '.join(RUNTIMES)}.")
     entry = RUNTIMES[name]
+    _require_one_onnxruntime()
     try:
         runtime: type[Runtime] = import_module(f"{__name__}.{name}").runtime_for(options)
     except (ImportError, OSError) as error:
         raise RuntimeUnavailableError(
             f"The {name} runtime cannot start: {error}. Run {install_command(entry.extras)}."
         ) from error
+    except AttributeError as error:
+        if getattr(error.obj, "__name__", "") != "onnxruntime":
+            raise
+        # Uninstalling one of the two packages takes the other's files with it.
+        raise RuntimeUnavailableError(f"ONNX Runtime's files are missing. {_REINSTALL}") from error
     return runtime
+
+
+@cache
+def _require_one_onnxruntime() -> None:
+    cpu, gpu = (
+        {str(found.locate_file("")) for found in distributions(name=name)}
+        for name in ("onnxruntime", "onnxruntime-gpu")
+    )
+    if cpu & gpu:
+        raise RuntimeUnavailableError(
+            f"onnxruntime and onnxruntime-gpu have overwritten each other's files. {_REINSTALL}"
+        )
 
 
 def _fastest(options: RuntimeOptions) -> str:

@@ -24,9 +24,12 @@ from fgvc.bundle import GraphFile
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
 from fgvc.runtimes.gpu import checked, find_gpu
 from fgvc.runtimes.startup import check_against_fp32, padded_sizes
+from fgvc.runtimes.turns import Turns
 
 # Queues one batch on the runtime's stream, without waiting for it.
 Launch = Callable[[], object]
+
+_TURNS = Turns()
 
 
 class DeviceBuffer(NamedTuple):
@@ -67,9 +70,12 @@ class GpuRuntime(Runtime):
         with ExitStack() as self._resources:
             self._allocate()
             self._load()
-            # Largest first, so that the smaller graphs reuse its scratch memory.
-            self._launches = {size: self._capture(size) for size in reversed(self.batch_sizes)}
+            self._launches: dict[int, Launch] = {}
             self._resources.callback(self._launches.clear)
+            # Largest first, so that the smaller graphs reuse its scratch memory.
+            for size in reversed(self.batch_sizes):
+                with _TURNS.alone():
+                    self._launches[size] = self._capture(size)
             check_against_fp32(self, self.batch_sizes)
             self._resources = self._resources.pop_all()
 
@@ -89,6 +95,7 @@ class GpuRuntime(Runtime):
         for staging in stagings:
             self._idle.put(staging)
 
+    @_TURNS.shared()
     def _run(self, inputs: Sequence[Images]) -> Outputs:
         count = len(inputs[0])
         staging = self._idle.get()

@@ -20,7 +20,8 @@ from fgvc_serve.web import add_page
 _PROBLEM = Problem.model_json_schema()
 
 
-def create_app(service: Service, access: Access) -> ASGIApp:
+def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIApp:
+    """`send_id` is off behind a proxy that adds the request's id to the answer itself."""
     # The offline variant serves the scripts of /docs itself, so the page calls no CDN.
     api: FastAPI = FastAPIOffline(
         title="fgvc",
@@ -50,7 +51,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-ID"],
         )
-    return Observed(app)
+    return Observed(app, send_id)
 
 
 def _describe_key(api: FastAPI) -> None:

@@ -1,7 +1,6 @@
 """The same application on Ray Serve. Each node must see the bundles under the same paths."""
 
 import asyncio
-import logging
 import signal
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -24,13 +23,14 @@ from fgvc_serve.server import announce
 from fgvc_serve.service import Service
 from fgvc_serve.settings import Settings
 
-logger = logging.getLogger(__name__)
-
 Loaders = Mapping[str, Callable[..., Classifier]]
 
 _NAME = "fgvc"
 # Requests in progress for each replica, above which more replicas start.
 _TARGET_ON_CPU, _TARGET_ON_GPU = 8, 48
+_QUIET = {"enable_access_log": False}  # Each replica logs its requests itself.
+# A proxy would fill its own node's replicas to their limit before it sent anything to others.
+_ANY_NODE = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in ("NODE", "AZ")}
 
 
 class Replica:
@@ -44,7 +44,7 @@ class Replica:
         self._service.gather_metrics = _metrics_of_all
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self._service, self._access)
+        return create_app(self._service, self._access, send_id=False)
 
     async def reload(self, name: str) -> None:
         await self._reload_here(name)
@@ -111,6 +111,7 @@ def serve_on_cluster(
             },
             graceful_shutdown_timeout_s=SECONDS_TO_FINISH,
             max_constructor_retry_count=3,
+            logging_config=_QUIET,
         )
         stop = threading.Event()
         try:
@@ -121,9 +122,9 @@ def serve_on_cluster(
                     "port": port,
                     "keep_alive_timeout_s": KEEP_ALIVE_SECONDS,
                 },
-                logging_config={"enable_access_log": False},
+                logging_config=_QUIET,
+                controller_options={"runtime_env": {"env_vars": _ANY_NODE}},
             )
-            logging.getLogger("ray.serve").setLevel(logging.ERROR)
             try:
                 serve.run(deployment.bind(loaders, share, settings), name=_NAME)
             except RuntimeError as error:

@@ -22,8 +22,8 @@ _ids = random.Random()
 class Observed:
     """Of what the client sent, only the method and a plain request id are logged."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, send_id: bool) -> None:
+        self._app, self._send_id = app, send_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,7 +36,8 @@ class Observed:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (_ID_HEADER, request_id)]
+                if self._send_id:
+                    message["headers"] = [*message["headers"], (_ID_HEADER, request_id)]
             await send(message)
 
         try:
