@@ -15,6 +15,7 @@ from fgvc_serve.protocol.routes import add_protocol
 from fgvc_serve.routes import add_image_routes
 from fgvc_serve.service import Service
 from fgvc_serve.settings import Access
+from fgvc_serve.shortcut import Shortcut
 from fgvc_serve.web import add_page
 
 _PROBLEM = Problem.model_json_schema()
@@ -36,13 +37,14 @@ def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIAp
     )
     answer_failures(api)
     add_image_routes(api, service)
+    shortcut = Shortcut(api)
     add_operations(api, service)
     add_protocol(api, service)
     add_page(api, service)
     if access.api_key:
         _describe_key(api)
 
-    app: ASGIApp = Guarded(api, access)
+    app: ASGIApp = Guarded(shortcut, access)
     if access.cors_origins:
         app = CORSMiddleware(
             app,

@@ -3,10 +3,9 @@
 import json
 import logging
 import os
-import select
-import sys
 import threading
 import time
+import traceback
 import warnings
 from collections import deque
 from contextlib import suppress
@@ -16,6 +15,8 @@ from fgvc_serve.settings import Logging
 
 _LOGGERS = ("fgvc", "fgvc_serve", "uvicorn", "asyncio", "py.warnings")
 _MOST_LINES = 10_000
+_ATOMIC_BYTES = 4096
+_STANDARD_OUTPUT = 1
 _SECONDS_BETWEEN_WRITES = 0.05
 
 
@@ -29,8 +30,8 @@ class JsonLines(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+        if record.exc_text:
+            line["traceback"] = record.exc_text
         return json.dumps(line)
 
 
@@ -39,29 +40,34 @@ class _Outbox(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: deque[bytes] = deque(maxlen=_MOST_LINES)
+        self._records: deque[logging.LogRecord] = deque(maxlen=_MOST_LINES)
         self._closing = False
         self._writer = threading.Thread(target=self._keep_writing, name="fgvc-log", daemon=True)
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.format(record).encode(errors="backslashreplace") + b"\n")
+        if record.exc_info:  # Its frames may hold an upload.
+            record.exc_text = "".join(traceback.format_exception(*record.exc_info)).rstrip()
+            record.exc_info = None
+        self._records.append(record)
 
     def close(self) -> None:
         self._closing = True
         self._writer.join(1)
 
     def _keep_writing(self) -> None:
-        while self._lines or not self._closing:
-            if not self._lines:
-                time.sleep(_SECONDS_BETWEEN_WRITES)
-                continue
-            # A pipe keeps writes up to this size whole, so workers' lines do not mix.
-            chunk = self._lines.popleft()
-            while self._lines and len(chunk) + len(self._lines[0]) <= select.PIPE_BUF:
-                chunk += self._lines.popleft()
+        while self._records or not self._closing:
+            time.sleep(_SECONDS_BETWEEN_WRITES)
+            chunks = [b""]
+            for _ in range(len(self._records)):
+                line = self.format(self._records.popleft()).encode(errors="backslashreplace")
+                # A pipe keeps writes up to this size whole, so workers' lines do not mix.
+                if len(chunks[-1]) + len(line) >= _ATOMIC_BYTES:
+                    chunks.append(b"")
+                chunks[-1] += line + b"\n"
             with suppress(OSError):
-                os.write(sys.stdout.fileno(), chunk)
+                for chunk in filter(None, chunks):
+                    os.write(_STANDARD_OUTPUT, chunk)
 
 
 def start_logging(settings: Logging) -> None:

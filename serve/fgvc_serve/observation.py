@@ -72,7 +72,11 @@ def _record(
             "code": scope.get("fgvc.code"),
         }
         line = f"{method} {route} {status} in {fields['ms']} ms"
-        logger.log(level, line, exc_info=fault, extra={"fields": fields})
+        # Not `logger.log`, which takes as long again to find out who called it.
+        caught = (type(fault), fault, fault.__traceback__) if fault else None
+        record = logging.LogRecord(logger.name, level, "", 0, line, None, caught)
+        record.fields = fields
+        logger.handle(record)
 
 
 @cache

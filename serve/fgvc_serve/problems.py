@@ -35,6 +35,9 @@ class RequestError(Exception):
         self.problem = Problem(detail=detail, code=code)
 
 
+EXPECTED = RequestError, FgvcError, HTTPException, ClientDisconnect, MemoryError
+
+
 def overloaded(cause: str) -> RequestError:
     return RequestError(503, "overloaded", f"{cause} Try again in a moment.")
 
@@ -85,8 +88,7 @@ def answer_failures(app: FastAPI) -> None:
         return refusal(error, request.scope)
 
     # Starlette answers through the handler for `Exception` too, and then raises it again.
-    expected = RequestError, FgvcError, HTTPException, ClientDisconnect, MemoryError
-    for kind in (*expected, Exception):
+    for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, handle)
 
 

@@ -16,6 +16,8 @@ from fgvc_serve.uploads import UploadReader
 T = TypeVar("T")
 R = TypeVar("R")
 
+_UNWATCHED_SECONDS = 0.05
+
 
 class Visit:
     """Refuses at once if there is no room. A `with` block holds its upload's memory."""
@@ -42,13 +44,15 @@ class Visit:
         model.metrics.seconds["upload"].observe(self.upload.seconds)
         self._end = loop.time() + (timeout or inf)
         service.admitted += images
-        watch = loop.create_task(self._watch())
+        self._watching: asyncio.Task[None] | None = None
+        # Most requests are over before then, and are spared a task.
+        timer = loop.call_later(_UNWATCHED_SECONDS, self._start_watching)
         try:
             with model.in_use(images):
                 async with asyncio.timeout_at(self._next_deadline()) as self._deadline:
                     yield model
         except TimeoutError:
-            if watch.done():
+            if not self._end:
                 raise client_left() from None
             is_clients = self._deadline.when() == self._end
             seconds = timeout if is_clients else service.limits.timeout
@@ -57,7 +61,9 @@ class Visit:
             )
             raise RequestError(408 if is_clients else 504, "timeout", detail) from None
         finally:
-            watch.cancel()
+            timer.cancel()
+            if self._watching:
+                self._watching.cancel()
             service.admitted -= images
 
     async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
@@ -84,6 +90,9 @@ class Visit:
 
     def _next_deadline(self) -> float:
         return min(self._end, asyncio.get_running_loop().time() + self._service.limits.timeout)
+
+    def _start_watching(self) -> None:
+        self._watching = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
