@@ -24,8 +24,6 @@ Outputs = Mapping[str, NDArray[np.float32]]
 TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.3}
 NEAR_TIE = 1e-3
 _ODD_ZOOM = 5
-# A ViT's map holds its attention, whose exponential magnifies rounding.
-_HEATMAP_SLACK = 10
 _MARGIN = "_margin"
 
 
@@ -47,9 +45,7 @@ def require_agreement(
                 errors.max(initial=0),
                 TOLERANCE[precision] * _magnitude(name, expected),
             )
-            if name == "heatmap" and precision == "fp16":
-                allowed *= _HEATMAP_SLACK
-            elif zooms_moved and name != "boxes" and error > allowed >= np.median(errors):
+            if zooms_moved and name != "boxes" and error > allowed >= np.median(errors):
                 allowed *= _ODD_ZOOM
             if error <= allowed:
                 continue

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from fgvc.calibration import Vector, probabilities, unit
+from fgvc.calibration import Vector, is_unknown, probabilities, unit
 from fgvc.errors import FgvcError
 from fgvc.images import Picture
 from fgvc.manifest import PAIR_GRAPH, Manifest
@@ -69,7 +69,7 @@ class Reading(NamedTuple):
 
     @property
     def unknown(self) -> bool | None:
-        return None if self.familiarity is None else self.familiarity < 0
+        return is_unknown(self.familiarity)
 
     @property
     def probabilities(self) -> NDArray[np.float64]:

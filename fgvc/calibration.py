@@ -46,6 +46,10 @@ def familiarity(scale: Familiarity, energy: float, likeness: float) -> float:
     return min(strength, _MOST_CREDIT, _TOO_STRONG - strength) + min(alike, _MOST_CREDIT)
 
 
+def is_unknown(margin: float | None) -> bool | None:
+    return None if margin is None else margin < 0
+
+
 class Judge(NamedTuple):
     """For one graph in one precision. That of an uncalibrated bundle changes and says nothing."""
 

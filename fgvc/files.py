@@ -13,9 +13,9 @@ from fgvc.errors import FgvcError, invalid_fields
 
 
 class Record(BaseModel):
-    """An immutable value that is stored as JSON and refuses unknown keys."""
+    """An immutable value that is stored as JSON and refuses unknown keys, NaN and infinity."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 R = TypeVar("R", bound=Record)

@@ -146,6 +146,10 @@ class Manifest(Record):
         key = graph, "int8" if precision == "int8" else "fp32"
         return next((c for c in self.calibrations if (c.graph, c.variant) == key), None)
 
+    @property
+    def detects_unknown(self) -> bool:
+        return any(calibration.familiarity for calibration in self.calibrations)
+
     @cached_property
     def version(self) -> str:
         """Changes with anything that defines the answers, but not when a variant is added."""

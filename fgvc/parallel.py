@@ -1,10 +1,12 @@
-"""Work on threads, in order and in bounded memory."""
+"""Work on threads."""
 
+import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,3 +32,18 @@ def map_ahead(
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     return iter(lambda: list(islice(remaining, size)), [])
+
+
+def in_own_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """For a call that may block for ever: it takes no place in a pool, and delays no exit."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)

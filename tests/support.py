@@ -13,12 +13,13 @@ from PIL import Image
 
 from fgvc.probes import probe_images
 from fgvc_train.auto import auto_settings
-from fgvc_train.backbone import RANDOM, create_backbone
+from fgvc_train.backbone import create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
 from fgvc_train.methods import method_class
 from fgvc_train.request import TrainingRequest, resolve_settings
-from fgvc_train.run import load_tensors
+from fgvc_train.tensors import load_tensors
+from fgvc_train.weights import RANDOM
 
 # timm's miniatures of each family, which need no download.
 BACKBONE = "test_resnet"

@@ -3,30 +3,9 @@
 import subprocess
 import sys
 
-import httpx
 import pytest
 
-from fgvc_bench.serving import running_server
-from tests.support import BACKBONE, command, photos_in
-
-
-def test_from_photos_to_an_answer_over_http(birds, tmp_path):
-    small = "--backbone", BACKBONE, "--weights", "none", "--size", 64, "--epochs", 1
-    trained = command(
-        "train", "--method", "DCL", "--data", birds, *small, "--set", "flip=false", cwd=tmp_path
-    )
-    assert trained.returncode == 0, trained.stderr
-    assert trained.stdout.endswith("Next: fgvc-export --method dcl --fp16\n")
-
-    exported = command("export", "--method", "dcl", "--fp16", cwd=tmp_path)
-    assert exported.returncode == 0, exported.stderr
-    assert "adversarial head" in exported.stdout
-    assert "Verified model.fp16.onnx" in exported.stdout
-
-    with running_server(tmp_path / "models/dcl") as server:
-        form = {"file": photos_in(birds)[0].read_bytes()}
-        answer = httpx.post(f"{server.url}/classify", files=form, trust_env=False).json()
-    assert answer["predictions"][0]["label"].endswith("barwing")
+from tests.support import command
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def arrive(
 
 
 def status_of(url: str, route: str, body: bytes | None = None) -> int:
-    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=120)) as connection:
         connection.request("GET" if body is None else "POST", route, body)
         return connection.getresponse().status
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -23,6 +22,7 @@ from fgvc.bundle import MANIFEST_FILE, Bundle
 from fgvc.errors import FgvcError
 from fgvc.files import write_record
 from fgvc.machine import usable_cores
+from fgvc_bench.client import status_of
 from fgvc_bench.litserve_peer import Peer
 from fgvc_bench.serving import running_server
 from fgvc_export.int8 import CALIBRATION_PHOTOS, without_advice
@@ -59,7 +59,7 @@ def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Contender:
 def first_stage_alone(bundle: Bundle, folder: Path) -> Bundle:
     """A copy that sends nothing on."""
     shutil.copytree(bundle.folder, folder)
-    manifest = bundle.manifest.model_copy(update={"cascade_threshold": -1})
+    manifest = bundle.manifest.model_copy(update={"cascade_threshold": -1, "calibrations": ()})
     write_record(folder / MANIFEST_FILE, manifest)
     return Bundle.open(folder)
 
@@ -138,23 +138,19 @@ def _running_peer(peer: Peer, setting: Setting) -> Iterator[str]:
         )
         try:
             deadline = time.monotonic() + _SECONDS_TO_START
-            while not _is_healthy(port):
+            while not _is_healthy(url := f"http://127.0.0.1:{port}"):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise FgvcError("LitServe did not start. Its error is above.")
                 time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
+            yield url
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
 
-def _is_healthy(port: int) -> bool:
-    connection = HTTPConnection("127.0.0.1", port, timeout=5)
+def _is_healthy(url: str) -> bool:
     try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+        return status_of(url, "/health") == 200
     except OSError:
         return False
-    finally:
-        connection.close()

@@ -23,8 +23,8 @@ from fgvc_bench.report import Section
 from fgvc_bench.subjects import Target, brief_bundle, formats_for, quiet, run_of, targets
 from fgvc_bench.timing import interleave, percentiles
 from fgvc_bench.uploads import generated_uploads
-from fgvc_export.heldout import held_out_photos, reference_for
-from fgvc_export.verification import verify_runtime
+from fgvc_export.heldout import held_out_photos
+from fgvc_export.verification import reference_for, verify_runtime
 from fgvc_train.device import choose_device
 from fgvc_train.methods import METHODS
 
@@ -168,7 +168,7 @@ def _check(bundles: Sequence[Bundle], chosen: Sequence[Target]) -> Section:
                 start_up = time.monotonic() - started
                 for graph, runtime in classifier.runtimes.items():
                     reference = references[graph]
-                    record = verify_runtime(runtime, *reference)
+                    record = verify_runtime(runtime, reference)
                     call = partial(runtime.run, *(pixels[:1] for pixels in reference.inputs))
                     rows.append(
                         {

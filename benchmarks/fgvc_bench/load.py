@@ -7,8 +7,6 @@ from statistics import median
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
-import psutil
-
 from fgvc.bundle import Bundle
 from fgvc.machine import usable_cores
 from fgvc_bench import waiting
@@ -52,7 +50,7 @@ def measure_load(
                         )
                         for _ in range(rounds)
                     ]
-                resident = _resident_bytes(server.process.pid)
+                resident = server.resident_megabytes()
                 saturated = median(traffic.per_second for _, traffic in results)
                 for share in _ARRIVAL_SHARES if paced else ():
                     rate = share * saturated
@@ -78,7 +76,7 @@ def measure_load(
                     "% of the slower": 100 * median(shares),
                     "Lowest %": 100 * min(shares),
                     "Start-up s": server.start_up,
-                    "Resident MB": resident / 1e6,
+                    "Resident MB": resident,
                 }
             )
     kilobytes = sum(map(len, bodies)) / len(bodies) / 1000
@@ -120,11 +118,6 @@ def measure_feeding(
         f"cores decode {decoding:,.0f}/s when they do nothing else. The load generator shares them."
     )
     return Section(title="Feeding a model that only waits", notes=[note], rows=rows)
-
-
-def _resident_bytes(pid: int) -> int:
-    server = psutil.Process(pid)
-    return sum(p.memory_info().rss for p in (server, *server.children(recursive=True)))
 
 
 def _default_model(url: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ TITLES = {
     "methods": "The methods",
     "latency": "Latency",
     "load": "Under load",
+    "stress": "Under stress",
     "training": "Training",
     "gpu": "On a GPU",
 }

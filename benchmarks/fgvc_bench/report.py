@@ -58,7 +58,7 @@ class Report(Record):
         return "\n\n".join([f"# fgvc-bench {self.benchmark}", head, *sections]) + "\n"
 
 
-def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> Report:
+def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> None:
     """Print the report and write it to `folder`."""
     report = Report(
         benchmark=benchmark,
@@ -71,7 +71,6 @@ def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> Report
     write_record(folder / f"{benchmark}.json", report)
     write_atomically(folder / f"{benchmark}.md", report.markdown().encode())
     print(f"Written to {folder / benchmark}.md and .json")
-    return report
 
 
 def _table(headings: list[str], rows: list[dict[str, Any]]) -> str:

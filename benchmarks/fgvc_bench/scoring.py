@@ -18,6 +18,7 @@ from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.client import classify_all
 from fgvc_bench.serving import running_server
 from fgvc_train.data import Photo, PhotoSet
+from fgvc_train.data.photos import class_numbers
 from fgvc_train.device import choose_device
 from fgvc_train.evaluation import accuracies
 from fgvc_train.feed import Feed
@@ -72,8 +73,7 @@ def _score_regions(
     marked = [(p, a) for p, a in zip(photos.split("test"), answers, strict=True) if p.box]
     if not marked or not bundle.manifest.regions:
         return []
-    frame = bundle.manifest.preprocessing.frame
-    sizes = np.array([decode(photos.root / photo.path, frame)[2:] for photo, _ in marked])
+    sizes = np.array([answer.size for _, answer in marked])
     subject = np.array([photo.box for photo, _ in marked])
     rows = []
     for index, name in enumerate(bundle.manifest.regions):
@@ -116,7 +116,7 @@ def _score_pairs(photos: PhotoSet, bundle: Bundle) -> dict[str, float]:
     test, random = photos.split("test"), np.random.default_rng(0)
     frame = bundle.manifest.preprocessing.frame
     pixels = [decode(photos.root / photo.path, frame).pixels for photo in test]
-    labels = np.array([bundle.manifest.labels.index(photo.label) for photo in test])
+    labels = np.array(class_numbers(test, bundle.manifest.labels))
 
     def top1(
         pairs: NDArray[np.int64], first: NDArray[np.float32], second: NDArray[np.float32]

@@ -11,6 +11,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
+import psutil
+
 from fgvc.errors import FgvcError
 from fgvc_serve.server import READY
 
@@ -23,6 +25,13 @@ class Server(NamedTuple):
     start_up: float  # seconds
     process: "subprocess.Popen[bytes]"
     log: Path
+
+    def family(self) -> list[psutil.Process]:
+        process = psutil.Process(self.process.pid)
+        return [process, *process.children(recursive=True)]
+
+    def resident_megabytes(self) -> float:
+        return float(sum(process.memory_info().rss for process in self.family()) / 1e6)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The server and `fgvc-classify` far past their usual load, each as a real process."""
 
-import os
 import subprocess
 import sys
 import time
@@ -30,6 +29,7 @@ T = TypeVar("T")
 _OVERLOAD = 10
 _CONNECTIONS = 16
 _CHECKPOINTS = 4
+_ON_CPU = "--runtime", "cpu"  # A model that costs nothing suits no other.
 
 
 def measure_overload(
@@ -83,7 +83,7 @@ def measure_endurance(
     bodies[::16] = [body[:900] for body in bodies[::16]]
     (temporary := scratch / "temporary").mkdir()
     for workers in 1, 2:
-        flags = "--workers", workers
+        flags = "--workers", workers, *_ON_CPU
         with running_server(
             bundle.folder, *flags, environment={"TMPDIR": str(temporary)}
         ) as server:
@@ -93,13 +93,12 @@ def measure_endurance(
                     traffic = generate_load(pool, 1, server.url, bodies, _CONNECTIONS, 1)
                     done += len(traffic.latencies)
                 time.sleep(0.2)  # for the connections to close
-                family = _family(server.process.pid)
                 rows.append(
                     {
                         "Workers": workers,
                         "Requests, at least": done,
-                        "Resident MB": sum(p.memory_info().rss for p in family) / 1e6,
-                        "Open files": sum(p.num_fds() for p in family),
+                        "Resident MB": server.resident_megabytes(),
+                        "Open files": sum(p.num_fds() for p in server.family()),
                         "Temporary files": len(list(temporary.rglob("*"))),
                     }
                 )
@@ -119,13 +118,15 @@ def measure_large_uploads(bundle: Bundle) -> Section:
     }
     rows = []
     for name, (body, count) in cases.items():
-        with running_server(bundle.folder) as server, ThreadPoolExecutor(count) as clients:
+        with (
+            running_server(bundle.folder, *_ON_CPU) as server,
+            ThreadPoolExecutor(count) as clients,
+        ):
             post = partial(status_of, server.url, "/classify")
-            statuses, peak = _watched(
-                server.process.pid, partial(Counter, clients.map(post, [body] * count))
-            )
-        replies = ", ".join(f"{n} x {status}" for status, n in sorted(statuses.items()))
-        rows.append({"Upload": name, "At once": count, "Replies": replies, "Peak MB": peak})
+            replies = clients.map(post, [body] * count)
+            statuses, peak = _watched(server.process.pid, partial(Counter[int], replies))
+        counts = ", ".join(f"{n} x {status}" for status, n in sorted(statuses.items()))
+        rows.append({"Upload": name, "At once": count, "Replies": counts, "Peak MB": peak})
     return Section(title="Large uploads at once", notes=["With the default limits."], rows=rows)
 
 
@@ -137,8 +138,11 @@ def measure_folders(bundle: Bundle, most: int, scratch: Path) -> Section:
         for number in range(count):
             (folder := root / str(number // 1000)).mkdir(parents=True, exist_ok=True)
             (folder / f"{number}.jpg").symlink_to(photo)
-        started, words = time.perf_counter(), [bundle.folder, root, "--out", f"{root}.csv"]
-        job = subprocess.Popen([sys.executable, "-m", "fgvc", *map(os.fspath, words)])
+        started, words = (
+            time.perf_counter(),
+            [bundle.folder, root, "--out", f"{root}.csv", *_ON_CPU],
+        )
+        job = subprocess.Popen([sys.executable, "-m", "fgvc", *map(str, words)])
         code, peak = _watched(job.pid, job.wait)
         if code:
             raise FgvcError("fgvc-classify failed. Its error is above.")
@@ -146,11 +150,6 @@ def measure_folders(bundle: Bundle, most: int, scratch: Path) -> Section:
         rows.append({"Files": count, "Files/s": count / seconds, "Peak MB": peak})
     note = "Small JPEGs and a model that costs nothing, to CSV. Starting up is included."
     return Section(title="fgvc-classify on many files", notes=[note], rows=rows)
-
-
-def _family(pid: int) -> list[psutil.Process]:
-    process = psutil.Process(pid)
-    return [process, *process.children(recursive=True)]
 
 
 def _watched(pid: int, work: Callable[[], T]) -> tuple[T, float]:

@@ -18,7 +18,8 @@ from fgvc_bench.drawn import draw_birds
 from fgvc_export.exporting import Formats, export
 from fgvc_train.backbone import create_backbone
 from fgvc_train.request import TrainingRequest
-from fgvc_train.run import Run, save_tensors
+from fgvc_train.run import Run
+from fgvc_train.tensors import save_tensors
 from fgvc_train.training import train
 
 

@@ -21,7 +21,7 @@ from fgvc_bench.uploads import generated_uploads
 from fgvc_train import loop
 from fgvc_train.device import Device, choose_device
 from fgvc_train.request import TrainingRequest
-from fgvc_train.run import save_tensors
+from fgvc_train.tensors import save_tensors
 from fgvc_train.training import train
 
 _BATCH = 16
@@ -95,8 +95,9 @@ def _plain_rate(data: Path, backbone: str, weights: Path, size: int, device: Dev
         color_jitter=None,  # type: ignore[arg-type]
     )
     photos = ImageFolder(data / "train", transform)
+    overlay = {"file": str(weights), "custom_load": False}
     model = timm.create_model(
-        backbone, pretrained=True, pretrained_cfg_overlay={"file": str(weights)}, num_classes=2
+        backbone, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=2
     )
     if hasattr(model, "set_input_size"):
         model.set_input_size(img_size=(size, size))  # type: ignore[operator]

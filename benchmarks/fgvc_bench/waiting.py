@@ -41,6 +41,6 @@ if __name__ == "__main__":
     from fgvc_serve.settings import Settings
 
     bundle, workers, _, port = sys.argv[1:]
-    classifier = fgvc.load(bundle, runtime="cpu")
+    classifier = fgvc.load(bundle, runtime="cpu", cascade=False)
     classifier.runtimes[MAIN_GRAPH] = WaitingRuntime(classifier.runtime.file)
     serve({"waiting": lambda: classifier}, ("127.0.0.1", int(port)), int(workers), Settings())

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from fgvc.bundle import Bundle
-from fgvc.calibration import Judge
+from fgvc.calibration import Judge, is_unknown
 from fgvc.cascade import is_sure, margins, shrink
 from fgvc.colour import Pixels
 from fgvc.errors import VerificationError
@@ -192,7 +192,9 @@ def _run_all(
                     )
                 found.append(outputs["logits"])
                 if runtime in judges:
-                    unknown = [(judges[runtime].margin(row) or 0) < 0 for row in rows(outputs)]
+                    unknown = [
+                        bool(is_unknown(judges[runtime].margin(row))) for row in rows(outputs)
+                    ]
                     found[-1][unknown] = np.nan
                 if "boxes" in outputs:
                     boxes.setdefault(runtime, []).append(outputs["boxes"])

@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from typing import NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,73 +22,71 @@ from fgvc.progress import progress_bar
 from fgvc.runtimes import Runtime, open_runtime, unavailable
 from fgvc.runtimes.base import RuntimeOptions, concatenate
 from fgvc_export.fitting import Labels, class_means, class_sums, fit_familiarity, fit_temperature
+from fgvc_export.heldout import HeldOut
 from fgvc_train.data import Photo, PhotoSet
+from fgvc_train.data.photos import class_numbers
 
 logger = logging.getLogger(__name__)
 
-FEWEST_PHOTOS = 4
+_FEWEST_PHOTOS = 4
 _BATCH = 16
 _PARTNERS = 128
+_REMEDY = "Export again with --data DIR: five photos of each class that it was not trained on."
 
 
-class _Results(NamedTuple):
-    outputs: dict[Runtime, Outputs]
-    labels: Labels
+def obstacle(held_out: HeldOut) -> str | None:
+    """Why these photos cannot calibrate a model."""
+    if not held_out.surely_unseen:
+        return "the model was probably trained on this data set's training split"
+    count = len(held_out.photos.photos)
+    return f"there are only {count} held-out photos" if count < _FEWEST_PHOTOS else None
 
 
-def calibrated(bundle: Bundle, held_out: PhotoSet, examples: PhotoSet) -> Manifest:
+def calibrated(bundle: Bundle, held_out: HeldOut, examples: PhotoSet) -> Manifest:
     """The bundle's manifest with its calibrations. The class means are those of `examples`."""
-    manifest, count = bundle.manifest, len(held_out.photos)
-    if count < FEWEST_PHOTOS:
-        logger.warning(
-            'With %d held-out photos, probabilities stay uncalibrated and no photo is "unknown". '
-            "Export again with --data DIR: five labelled photos of each class will do.",
-            count,
-        )
+    manifest, photos = bundle.manifest, held_out.photos
+    if cause := obstacle(held_out):
+        logger.warning(f'It stays uncalibrated and never says "unknown", as {cause}. {_REMEDY}')
         return manifest
+    labels, classes = _labels(photos.photos, manifest), len(manifest.labels)
+    # Without examples of every class, the held-out photos stand in for them, two or more of each.
+    own = len({photo.label for photo in examples.photos}) < classes
+    has_means = not own or np.bincount(labels, minlength=classes).min() >= 2
     with ExitStack() as stack:
         runtimes = [stack.enter_context(closing(runtime)) for runtime in _open_all(bundle)]
         singles = [runtime for runtime in runtimes if runtime.file.graph_name != PAIR_GRAPH]
         exact = [runtime for runtime in singles if runtime.file.precision == "fp32"]
-        results = _run(singles, held_out, manifest)
-        # Without examples of every class, the held-out photos stand in for them.
-        own = {photo.label for photo in examples.photos} != set(manifest.labels)
-        typical = results if own else _run(exact, examples, manifest)
-        sums: dict[str, Vector] = {
-            runtime.file.graph_name: class_sums(
-                typical.outputs[runtime]["embedding"], typical.labels, len(manifest.labels)
+        sums = _class_sums(exact, photos if own else examples, manifest) if has_means else {}
+        calibrations = []
+        for runtime in singles:
+            graph, precision = runtime.file.graph_name, runtime.file.precision
+            outputs = concatenate([_run(runtime, b) for b in _batches(photos, manifest)])
+            scale = fit_familiarity(outputs, sums[graph], labels if own else None) if sums else None
+            temperature = fit_temperature(outputs["logits"], labels)
+            calibrations.append(
+                Calibration(
+                    graph=graph, variant=precision, temperature=temperature, familiarity=scale
+                )
             )
-            for runtime in exact
-        }
-        calibrations = [
-            Calibration(
-                graph=runtime.file.graph_name,
-                variant=runtime.file.precision,
-                temperature=fit_temperature(outputs["logits"], results.labels),
-                familiarity=fit_familiarity(
-                    outputs, sums[runtime.file.graph_name], results.labels if own else None
-                ),
-            )
-            for runtime, outputs in results.outputs.items()
-        ]
-        calibrations += [_of_pairs(r, held_out, manifest) for r in runtimes if r not in singles]
+        calibrations += [_of_pairs(r, photos, manifest) for r in runtimes if r not in singles]
 
-    path = bundle.folder / CLASS_MEANS_FILE
-    np.savez(path, allow_pickle=False, **{graph: class_means(s) for graph, s in sums.items()})
-    digests = "".join(sorted(photo.digest for photo in held_out.photos))
-    manifest = manifest.model_copy(
-        update={
-            "calibrations": tuple(calibrations),
-            "calibrated_on": hashlib.sha256(digests.encode()).hexdigest()[:16],
-            "files": manifest.files | {path.name: sha256(path)},
-        }
-    )
+    temperature = next(c.temperature for c in calibrations if c.graph == MAIN_GRAPH)
     logger.info(
-        'Calibrated on %d held-out photos: the temperature is %.2f, and "unknown" will flag about '
-        "5 %% of photos like them.",
-        *(count, next(c.temperature for c in calibrations if c.graph == MAIN_GRAPH)),
+        "Calibrated on %d held-out photos: the temperature is %.2f.", len(labels), temperature
     )
-    return manifest
+    files = dict(manifest.files)
+    if sums:
+        path = bundle.folder / CLASS_MEANS_FILE
+        np.savez(path, **cast(Any, {graph: class_means(total) for graph, total in sums.items()}))
+        files[path.name] = sha256(path)
+        logger.info('"Unknown" will flag about 5 % of photos like those.')
+    else:
+        logger.warning(f'It never says "unknown", as some classes have too few photos. {_REMEDY}')
+    digests = "".join(sorted(photo.digest for photo in photos.photos))
+    identity = hashlib.sha256(digests.encode()).hexdigest()[:16]
+    return manifest.model_copy(
+        update={"calibrations": tuple(calibrations), "calibrated_on": identity, "files": files}
+    )
 
 
 def _open_all(bundle: Bundle) -> Iterator[Runtime]:
@@ -110,24 +108,26 @@ def _batches(photos: PhotoSet, manifest: Manifest) -> Iterator[list[Pixels]]:
         yield from chunks(map_ahead(pixels, tracked, usable_cores(), _BATCH), _BATCH)
 
 
-def _labels(photos: PhotoSet, manifest: Manifest) -> Labels:
-    numbers = {label: number for number, label in enumerate(manifest.labels)}
-    return np.array([numbers[photo.label] for photo in photos.photos])
+def _labels(photos: Sequence[Photo], manifest: Manifest) -> Labels:
+    return np.array(class_numbers(photos, manifest.labels))
 
 
-def _run(runtimes: list[Runtime], photos: PhotoSet, manifest: Manifest) -> _Results:
-    parts: dict[Runtime, list[Outputs]] = {runtime: [] for runtime in runtimes}
-    for batch in _batches(photos, manifest):
-        for runtime, found in parts.items():
-            found.append(runtime.run([shrink(image, runtime.file.graph.size) for image in batch]))
-    outputs = {runtime: concatenate(found) for runtime, found in parts.items()}
-    return _Results(outputs, _labels(photos, manifest))
+def _run(runtime: Runtime, images: list[Pixels]) -> Outputs:
+    return runtime.run([shrink(image, runtime.file.graph.size) for image in images])
+
+
+def _class_sums(runtimes: list[Runtime], photos: PhotoSet, manifest: Manifest) -> dict[str, Vector]:
+    """By graph."""
+    sums, labels = {}, _labels(photos.photos, manifest)
+    for runtime in runtimes:
+        parts = [_run(runtime, batch)["embedding"] for batch in _batches(photos, manifest)]
+        total = class_sums(np.concatenate(parts), labels, len(manifest.labels))
+        sums[runtime.file.graph_name] = total
+    return sums
 
 
 def _of_pairs(runtime: Runtime, photos: PhotoSet, manifest: Manifest) -> Calibration:
     photos = photos.spread(_PARTNERS)
-    logits = [
-        runtime.run(batch, batch[1:] + batch[:1])["logits"] for batch in _batches(photos, manifest)
-    ]
-    temperature = fit_temperature(np.concatenate(logits), _labels(photos, manifest))
+    logits = [runtime.run(b, b[1:] + b[:1])["logits"] for b in _batches(photos, manifest)]
+    temperature = fit_temperature(np.concatenate(logits), _labels(photos.photos, manifest))
     return Calibration(graph=PAIR_GRAPH, variant="fp32", temperature=temperature)

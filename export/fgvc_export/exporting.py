@@ -25,13 +25,13 @@ from fgvc.manifest import (
 from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_export.budget import judge
-from fgvc_export.calibration import calibrated
-from fgvc_export.heldout import example_photos, held_out_photos, held_out_views, reference_for
+from fgvc_export.calibration import calibrated, obstacle
+from fgvc_export.heldout import example_photos, held_out_photos, held_out_views
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
 from fgvc_export.trained_on import write_trained_on
-from fgvc_export.verification import verify_graph
+from fgvc_export.verification import reference_for, verify_graph
 from fgvc_export.writers import example_inputs, trace, write_onnx, write_program
 from fgvc_train.errors import DataError
 from fgvc_train.first_stage import load_first_stage
@@ -73,6 +73,10 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
         require_runtime("tensorrt", RuntimeOptions())
     own = run.photos()
     held_out = held_out_photos(run.config, own, data)
+    if earlier and earlier.calibrations and (cause := obstacle(held_out)):
+        raise DataError(
+            f"{out} would lose its calibration, as {cause}. Name photos with --data DIR."
+        )
     if held_out.labels is None and (formats.int8 or formats.cascade):
         raise DataError(
             "This run has no photos, and --int8 and --cascade are judged by their accuracy. Name "
@@ -113,11 +117,11 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
             record
             for name, source in sources.items()
             for record in verify_graph(
-                bundle, name, *reference_for(source.model, name, photos[name]), formats.tensorrt
+                bundle, name, reference_for(source.model, name, photos[name]), formats.tensorrt
             )
         ]
         write_trained_on(folder, own)
-        manifest = calibrated(bundle, held_out.photos, example_photos(own, held_out.photos.root))
+        manifest = calibrated(bundle, held_out, example_photos(own, held_out.photos.root))
         bundle = Bundle(folder, manifest)
         findings: dict[str, object] = {}
         if formats.int8 or formats.cascade:

@@ -41,8 +41,7 @@ def class_sums(embeddings: Vector, labels: Labels, classes: int) -> Vector:
 
 
 def class_means(sums: Vector) -> Vector:
-    """Of unit length. A class with no photo takes the mean of all."""
-    return np.array([unit(row if row.any() else sums.sum(0)) for row in sums])
+    return np.array([unit(row) for row in sums])
 
 
 def fit_familiarity(held_out: Outputs, sums: Vector, own: Labels | None) -> Familiarity:
@@ -54,7 +53,6 @@ def fit_familiarity(held_out: Outputs, sums: Vector, own: Labels | None) -> Fami
         energies.append(energy(logits))
         if own is not None and own[index] == logits.argmax():
             others = sums[own[index]] - unit(embedding)
-            others = others if others @ others > 1e-6 else sums.sum(0) - unit(embedding)
             likenesses.append(float(unit(embedding) @ unit(others)))
         else:
             likenesses.append(likeness(logits, embedding, means))

@@ -17,6 +17,7 @@ from onnx import numpy_helper
 from onnxruntime.quantization import QuantType, quantize_static
 
 from fgvc.colour import Pixels
+from fgvc.errors import FgvcError
 from fgvc_export.modules import FromPixels, reducible_backbones
 from fgvc_export.rounding import round_filters
 from fgvc_export.stems import NormaliseRows, widen_stems
@@ -73,6 +74,8 @@ def write_int8(
     for form, path in paths.items():
         proto = to_proto(model)
         layers = _layers(proto.graph, in_backbones)
+        if not layers:  # The quantiser would take an empty list for all.
+            raise FgvcError("No layer of this model can be quantised. Export it without --int8.")
         _round_weights(proto.graph, layers, 64 if _FORMS[form].get("reduce_range") else 127)
         onnx.save(proto, path)
         joints = _joints(proto.graph, layers) if form == "cpu" else []

@@ -1,29 +1,62 @@
 """Running each written file beside the training model."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fgvc.agreement import Outputs, agreeing_share, decided_rows, require_agreement
 from fgvc.bundle import Bundle
 from fgvc.colour import Pixels
-from fgvc.manifest import Variant, Verification
+from fgvc.manifest import PAIR_GRAPH, Variant, Verification
 from fgvc.runtimes import Runtime, fastest_variant, open_runtime, unavailable
 from fgvc.runtimes.base import RuntimeOptions, concatenate
+from fgvc_export.heldout import HeldOut
 from fgvc_export.statistics import paired_difference
+from fgvc_train.device import choose_device
+from fgvc_train.methods.base import Method, Tensors
 
 logger = logging.getLogger(__name__)
+
+_BATCH = 8
+
+
+class Reference(NamedTuple):
+    inputs: Sequence[Pixels]  # one batch for each input of a graph
+    labels: NDArray[np.int64] | None
+    outputs: Outputs
+
+
+def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
+    """In full FP32: on a GPU, convolutions would otherwise round to TF32."""
+    device, parts = choose_device().place, []
+    deployed = model.to(device).deploy().eval()
+
+    def single(images: torch.Tensor) -> Tensors:
+        # The training model has no heat map, so that output alone is the stripped module's.
+        outputs: Tensors = model(images)
+        return outputs | {"heatmap": deployed(images)["heatmap"]}
+
+    forward: Callable[..., Tensors] = single
+    inputs = [photos.pixels]
+    if graph == PAIR_GRAPH:
+        forward, inputs = model.forward_pair, [photos.pixels, np.roll(photos.pixels, 1, axis=0)]
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for start in range(0, len(photos.pixels), _BATCH):
+            batch = (torch.from_numpy(pixels[start : start + _BATCH]) for pixels in inputs)
+            outputs = forward(*(model.normalise(pixels.to(device)) for pixels in batch))
+            parts.append({name: values.cpu().numpy() for name, values in outputs.items()})
+    return Reference(inputs, photos.labels, concatenate(parts))
 
 
 def verify_graph(
     bundle: Bundle,
     graph: str,
-    inputs: Sequence[Pixels],
-    labels: NDArray[np.int64] | None,
-    reference: Outputs,
+    reference: Reference,
     tensorrt: bool,
 ) -> Iterator[Verification]:
     """One record for each variant and runtime checked, or a `VerificationError`."""
@@ -36,7 +69,7 @@ def verify_graph(
             checks.append(("tensorrt", RuntimeOptions()))
         for name, options in checks:
             with closing(open_runtime(bundle, graph, name, variant.name, options)) as runtime:
-                yield verify_runtime(runtime, inputs, labels, reference)
+                yield verify_runtime(runtime, reference)
 
 
 def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
@@ -48,9 +81,8 @@ def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
     return on_cpu, RuntimeOptions(device="cpu", max_batch=4)
 
 
-def verify_runtime(
-    runtime: Runtime, inputs: Sequence[Pixels], labels: NDArray[np.int64] | None, reference: Outputs
-) -> Verification:
+def verify_runtime(runtime: Runtime, against: Reference) -> Verification:
+    inputs, labels, reference = against
     file, count = runtime.file, len(inputs[0])
     # A lone image first: a batch axis that tracing froze would show here.
     parts = [slice(0, 1), slice(1, None)][:count]

@@ -57,6 +57,8 @@ def classify_command(
     """
     if resume and not out:
         raise FgvcError("--resume continues a file. Name it with --out.")
+    if ray and device != "auto":
+        raise FgvcError("With --ray, use --gpus in place of --device.")
     from fgvc.bundle import Bundle
     from fgvc.folders.finding import find_files
     from fgvc.folders.job import Job

@@ -30,9 +30,6 @@ class _Worker:
 
     def __call__(self, row: dict[str, Any]) -> dict[str, bytes]:
         results = list(self._job.run(self._classifier, pickle.loads(row["files"])))
-        # An error row would be kept on resuming, though it says nothing about the photo.
-        if results and not any(Path(result.path).parent.exists() for result in results):
-            raise FgvcError(f"A node cannot see {results[0].path}. Use a shared file system.")
         return {"results": pickle.dumps(results)}
 
 
@@ -58,4 +55,4 @@ def run_on_cluster(
             yield from pickle.loads(row["results"])
     except RayError as error:
         cause = str(error).strip().splitlines()[-1]
-        raise FgvcError(f"A worker failed: {cause} Mend that, and add --resume.") from error
+        raise FgvcError(f"A worker failed: {cause}") from error

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fgvc.answers import Answer
 from fgvc.classifier import Classifier
-from fgvc.errors import ImageError
+from fgvc.errors import FgvcError, ImageError
 from fgvc.folders.finding import Found
 from fgvc.folders.overlays import write_overlay
 from fgvc.machine import usable_cores
@@ -46,6 +46,9 @@ class Job(NamedTuple):
                 )
             except ImageError as error:  # It has changed or gone since.
                 answer = error
+        if isinstance(answer, ImageError) and not Path(file.path).parent.exists():
+            # Error rows for all the rest would count as done on resuming.
+            raise FgvcError(f"The folder of {path} is out of reach. Mend that, and add --resume.")
         if not isinstance(answer, ImageError):
             return Result(path, answer.model_copy(update={"heatmap": None}), None, overlay)
         if file.optional and answer.code in ("not_an_image", "empty_image") and not file.problem:

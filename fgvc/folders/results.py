@@ -28,7 +28,9 @@ class ResultFile:
         self._columns = ["path", "label", "probability", "unknown", "error"]
         for rank in range(2, job.top_k + 1):
             self._columns += [f"label_{rank}", f"probability_{rank}"]
-        self._columns += ["familiarity", "version", *(["overlay"] if job.overlays else [])]
+        self._columns += ["familiarity", "version", "relative_to"]
+        self._columns += ["overlay"] if job.overlays else []
+        self._here = printable(str(Path.cwd()))
         self._head = csv_head(self._columns) if self._is_csv else b""
 
     def __enter__(self) -> Self:
@@ -36,7 +38,7 @@ class ResultFile:
         self._file = self._path.open("a+b")
         try:
             self._lock()
-            self._done = np.sort(array("q", map(_key, self._take_up())))  # 8 bytes a row
+            self._done = np.sort(array("q", self._take_up()))  # 8 bytes a row
         except BaseException:
             self._file.close()
             raise
@@ -52,13 +54,15 @@ class ResultFile:
     def has(self, path: str) -> bool:
         if not len(self._done):
             return False
-        key = _key(inert(printable(path)) if self._is_csv else printable(path))
+        key = _key(self._here, inert(printable(path)) if self._is_csv else printable(path))
         return bool(self._done[self._done.searchsorted(key) % len(self._done)] == key)
 
     def add(self, result: Result) -> None:
         path, answer, error, overlay = result
         row: dict[str, Any] = dict.fromkeys(self._columns[:5])
         row |= {"path": path, "error": error, "version": self._version}
+        # So that a job which goes on from another folder still knows which files are meant.
+        row["relative_to"] = None if Path(path).is_absolute() else self._here
         row |= {"overlay": overlay} if overlay else {}
         if answer and self._is_csv:
             for rank, prediction in enumerate(answer.predictions, 1):
@@ -85,8 +89,8 @@ class ResultFile:
             except BlockingIOError:
                 raise FgvcError(f"Another job is writing {self._path}. Wait for it.") from None
 
-    def _take_up(self) -> Iterator[str]:
-        """The path in each whole row. A last row that was cut short is then removed."""
+    def _take_up(self) -> Iterator[int]:
+        """The key of each whole row. A last row that was cut short is then removed."""
         self._file.seek(0)
         start = self._file.read(len(self._head))
         if not self._head.startswith(start):
@@ -98,25 +102,25 @@ class ResultFile:
             pending += line
             # A quoted cell may hold a line break.
             if pending.endswith(b"\n") and not (self._is_csv and pending.count(b'"') % 2):
-                yield self._path_in(pending)
+                yield self._key_of(pending)
                 whole, pending = whole + len(pending), b""
         opening = b'{"path": '
         if pending.count(b"\r\n") > 1 or not (self._is_csv or opening.startswith(pending[:9])):
             raise self._foreign("has rows that this command did not write")
         self._file.truncate(whole)
 
-    def _path_in(self, line: bytes) -> str:
+    def _key_of(self, line: bytes) -> int:
         try:
             if self._is_csv:
                 row = dict(zip(self._columns, next(csv.reader([line.decode()])), strict=True))
             else:
                 row = json.loads(line)
-            path, version = str(row["path"]), row["version"]
+            key, version = _key(row["relative_to"] or "", row["path"]), row["version"]
         except (ValueError, KeyError, TypeError, csv.Error) as error:
             raise self._foreign("has rows that this command did not write") from error
         if version != self._version:
             raise self._foreign(f"comes from the model version {version}, not {self._version}")
-        return path
+        return key
 
     def _foreign(self, cause: str) -> FgvcError:
         return FgvcError(
@@ -125,6 +129,6 @@ class ResultFile:
         )
 
 
-def _key(path: str) -> int:
-    whole = os.fsencode(os.path.abspath(path))  # noqa: PTH100  (It also removes `..`.)
+def _key(folder: str, path: str) -> int:
+    whole = os.fsencode(os.path.normpath(Path(folder, path)))
     return int.from_bytes(hashlib.blake2b(whole, digest_size=8).digest(), signed=True)

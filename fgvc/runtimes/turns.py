@@ -8,6 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fgvc.errors import FgvcError
+
+_MOST_SECONDS = 10
+
 
 class Turns:
     def __init__(self) -> None:
@@ -30,5 +34,6 @@ class Turns:
     def alone(self) -> Iterator[None]:
         with self._door:
             with self._left:
-                self._left.wait_for(lambda: not self._inside)
+                if not self._left.wait_for(lambda: not self._inside, _MOST_SECONDS):
+                    raise FgvcError("A batch hangs on the GPU. Restart the process.")
             yield

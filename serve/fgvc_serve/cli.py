@@ -62,7 +62,11 @@ def serve_command(
     ] = None,
     timeout: Annotated[
         float,
-        Option(min=0.01, help="Seconds for an answer; past it, 504. A queue of half that is full."),
+        Option(
+            min=0.01,
+            max=86_400,
+            help="Seconds for an answer; past it, 504. A queue of half that is full.",
+        ),
     ] = Limits.timeout,
     api_key_file: Annotated[
         Path | None, Option(help=f"A file that holds the API key, in place of {KEY_VARIABLE}.")

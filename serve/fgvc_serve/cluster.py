@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,10 @@ from fgvc.cluster import Share, connected
 from fgvc.errors import FgvcError
 from fgvc_serve.app import create_app
 from fgvc_serve.hosting import Host
-from fgvc_serve.listening import KEEP_ALIVE_SECONDS, SECONDS_TO_FINISH, bind, url_of
+from fgvc_serve.listening import KEEP_ALIVE_SECONDS, bind, url_of
 from fgvc_serve.logs import start_logging
 from fgvc_serve.metrics import exposition, side_by_side
-from fgvc_serve.problems import RequestError
+from fgvc_serve.problems import RequestError, overloaded
 from fgvc_serve.server import announce
 from fgvc_serve.service import Service
 from fgvc_serve.settings import Settings
@@ -28,6 +28,9 @@ Loaders = Mapping[str, Callable[..., Classifier]]
 _NAME = "fgvc"
 # Requests in progress for each replica, above which more replicas start.
 _TARGET_ON_CPU, _TARGET_ON_GPU = 8, 48
+# Requests that find no replica, and whose whole bodies a proxy holds meanwhile.
+_MOST_IN_PROXY = 64
+_SECONDS_FOR_METRICS = 5
 _QUIET = {"enable_access_log": False}  # Each replica logs its requests itself.
 # A proxy would fill its own node's replicas to their limit before it sent anything to others.
 _ANY_NODE = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in ("NODE", "AZ")}
@@ -57,13 +60,13 @@ class Replica:
         await self._service.require_ready()
 
 
-async def _on_every_replica(method: str, *arguments: object) -> Iterable[Any]:
+async def _on_every_replica(method: str, *arguments: object) -> list[Any]:
     everyone = serve.get_deployment_handle(_NAME, _NAME).broadcast(method, *arguments)
-    return await everyone.results_async(return_exceptions=True)
+    return list(await everyone.results_async(return_exceptions=True))
 
 
 async def _reload_all(name: str) -> None:
-    outcomes = list(await _on_every_replica("reload", name))
+    outcomes = await _on_every_replica("reload", name)
     if failures := [getattr(outcome, "cause", outcome) for outcome in outcomes if outcome]:
         cause = failures[0].problem.detail if isinstance(failures[0], RequestError) else "It ended."
         detail = f"On {len(failures)} of {len(outcomes)} replica(s): {cause}"
@@ -71,7 +74,10 @@ async def _reload_all(name: str) -> None:
 
 
 async def _metrics_of_all() -> bytes:
-    found = await _on_every_replica("metrics")
+    try:
+        found = await asyncio.wait_for(_on_every_replica("metrics"), _SECONDS_FOR_METRICS)
+    except TimeoutError:
+        raise overloaded("A replica does not answer.") from None
     alive = dict(outcome for outcome in found if not isinstance(outcome, Exception))
     return await asyncio.to_thread(side_by_side, "replica", alive)
 
@@ -101,7 +107,8 @@ def serve_on_cluster(
             ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
             # Above a replica's own limit, so that it refuses, in our words, before Ray does.
             max_ongoing_requests=2 * settings.limits.max_queue + 16,
-            max_queued_requests=settings.limits.max_queue,
+            max_queued_requests=_MOST_IN_PROXY,
+            backpressure_config={"retry_after_s": 1},
             autoscaling_config={
                 "min_replicas": fewest,
                 "max_replicas": most,
@@ -109,7 +116,7 @@ def serve_on_cluster(
                 "look_back_period_s": 12,
                 "upscale_delay_s": 3,
             },
-            graceful_shutdown_timeout_s=SECONDS_TO_FINISH,
+            graceful_shutdown_timeout_s=settings.limits.seconds_to_finish,
             max_constructor_retry_count=3,
             logging_config=_QUIET,
         )

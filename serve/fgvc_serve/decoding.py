@@ -34,12 +34,9 @@ class Decoder:
         self._large = ThreadPoolExecutor(1, "fgvc-decode-large")
 
     async def decode(self, work: Callable[[Guard | None], T]) -> T:
-        """`work` passes its argument on to `fgvc.images.decode`."""
+        """`work` tells any guard that it is given what it will need, as `decode` does."""
         result = await _on(self._ordinary, partial(self._if_ordinary, work))
-        return await self.in_lane(partial(work, None)) if result is None else result
-
-    async def in_lane(self, work: Callable[[], T]) -> T:
-        return await _on(self._large, work, self._lane)
+        return await _on(self._large, partial(work, None), self._lane) if result is None else result
 
     def _if_ordinary(self, work: Callable[[Guard], T]) -> T | None:
         try:

@@ -11,12 +11,15 @@ import numpy as np
 
 from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError, VerificationError
+from fgvc.parallel import in_own_thread
 from fgvc.probes import probe_images
 from fgvc_serve.batching import Batcher
 from fgvc_serve.models import Description, ModelCard
 from fgvc_serve.problems import RequestError
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_CLOSE = 2
 
 # Opens a model's bundle as it is on disk now.
 Loader = Callable[[], Classifier]
@@ -45,11 +48,13 @@ class Host:
         self._loaders = loaders
         self.models = {name: Hosted(name, load) for name, load in loaders.items()}
         # One change at a time, so that at most one model is in memory twice.
+        self._reloading = asyncio.Lock()
+        # Held while workers are told of models.
         self.changing = asyncio.Lock()
 
     async def reload(self, name: str, switch: Callable[[Hosted], Awaitable[None]]) -> None:
         """`switch` sends new requests to the new model, and returns once the old one is idle."""
-        async with self.changing:
+        async with self._reloading:
             try:
                 new = await asyncio.to_thread(Hosted, name, self._loaders[name])
             except Exception as error:
@@ -57,9 +62,11 @@ class Host:
                 logger.error("%s was not reloaded. %s", name, error, exc_info=not expected)
                 detail = f"The model '{name}' stays as it was. {error}"
                 raise RequestError(409, "reload_failed", detail) from error
-            old, self.models[name] = self.models[name], new
-            await switch(new)
-            await asyncio.to_thread(old.close)
+            async with self.changing:
+                old, self.models[name] = self.models[name], new
+                await switch(new)
+            # A model that hangs never closes.
+            await asyncio.wait([in_own_thread(old.close)], timeout=_SECONDS_TO_CLOSE)
             del old
             gc.collect()
 

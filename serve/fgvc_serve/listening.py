@@ -12,11 +12,11 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from fgvc.errors import FgvcError
 from fgvc_serve.app import create_app
+from fgvc_serve.connections import LimitedProtocol
 from fgvc_serve.service import Service
 from fgvc_serve.settings import Access
 
 _BACKLOG = 2048
-SECONDS_TO_FINISH = 60
 # Longer than a load balancer's 60 s, so that it never reuses a connection as we close it.
 KEEP_ALIVE_SECONDS = 75
 
@@ -55,12 +55,13 @@ def create_server(service: Service, access: Access) -> uvicorn.Server:
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=LimitedProtocol,
         ws="none",
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=SECONDS_TO_FINISH,
+        timeout_graceful_shutdown=service.limits.seconds_to_finish,
     )
     server = uvicorn.Server(config)
     # uvicorn handles these while it runs, and raises them again once it has finished.

@@ -29,7 +29,8 @@ class ModelCard(BaseModel):
     runtime: str
     variant: str
     cascade_threshold: float | None
-    calibrated: bool = Field(description="Whether it has a temperature, and can say `unknown`")
+    calibrated: bool = Field(description="Whether its probabilities have a fitted temperature")
+    detects_unknown: bool
     pairs: bool = Field(description="Whether it serves /classify/pair")
     device: str
     max_batch: int
@@ -48,6 +49,7 @@ class ModelCard(BaseModel):
             variant=runtime.file.precision,
             cascade_threshold=classifier.cascade_threshold,
             calibrated=bool(manifest.calibrations),
+            detects_unknown=manifest.detects_unknown,
             pairs=PAIR_GRAPH in manifest.graphs,
             device=runtime.device,
             max_batch=runtime.max_batch,

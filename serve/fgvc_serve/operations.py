@@ -41,11 +41,13 @@ def add_operations(app: FastAPI, service: Service) -> None:
             raise RequestError(409, "reload_failed", " ".join(faults))
         return await models()
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", openapi_extra=OPEN)
     async def healthz() -> Status:
         """The process answers."""
         return Status(status="ok")
 
+    @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", openapi_extra=OPEN)
     async def readyz() -> Status:
         """Every model can run."""

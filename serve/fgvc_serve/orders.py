@@ -1,18 +1,13 @@
 """How the model's process hands models to a worker, at its start and on each reload."""
 
-import asyncio
 import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from fgvc_serve.exchange import Exchange
 from fgvc_serve.models import Description
-
-T = TypeVar("T")
 
 
 class Offer(NamedTuple):
@@ -41,18 +36,3 @@ def receive_offers(orders: Connection) -> list[Offer]:
             descriptors = recv_handle(orders), recv_handle(orders)
             exchanges[graph] = exchange._replace(descriptors=descriptors)
     return offers
-
-
-def in_own_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    """For a call that may block for ever: it takes no place in a pool, and delays no exit."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(function(*arguments))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(result)

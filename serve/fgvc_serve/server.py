@@ -1,6 +1,9 @@
 """Loading the models and serving them, in one process or several."""
 
 import logging
+import os
+import sys
+import threading
 from collections.abc import Mapping
 from functools import partial
 from math import ceil
@@ -16,6 +19,7 @@ from fgvc_serve.workers import Supervisor
 logger = logging.getLogger(__name__)
 
 READY = "Ready on"
+_SECONDS_TO_EXIT = 5
 
 
 def default_workers(host: Host) -> int:
@@ -36,6 +40,7 @@ def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish what was accepted."""
     start_logging(settings.logging)
+    _allow_all_open_files()
     host = Host(loaders)
     workers = workers or default_workers(host)
     listeners = bind(*address, workers)
@@ -45,7 +50,21 @@ def serve(
     ready = partial(announce, url, f"{workers} worker(s)", settings)
     if workers > 1:
         run_loop(Supervisor(host, settings, decoders).serve(listeners, ready))
-        return
-    server = create_server(Service.beside(host, settings.limits, decoders), settings.access)
-    ready()
-    run_loop(server.serve(listeners))
+    else:
+        server = create_server(Service.beside(host, settings.limits, decoders), settings.access)
+        ready()
+        run_loop(server.serve(listeners))
+    # Python would wait for the thread of a batch that hangs.
+    leave = threading.Timer(_SECONDS_TO_EXIT, os._exit, [1])
+    leave.daemon = True
+    leave.start()
+
+
+def _allow_all_open_files() -> None:
+    """Each connection takes one, and the usual soft limit is 1,024."""
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )

@@ -27,12 +27,17 @@ class Limits:
             raise FgvcError(f"For this --max-upload, --max-buffer must be at least {least}MiB.")
 
     @property
+    def seconds_to_finish(self) -> int:
+        """After SIGTERM. A batch may take many timeouts, as each of its results renews that."""
+        return max(60, round(10 * self.timeout))
+
+    @property
     def max_files(self) -> int:
         return min(MOST_BATCH_FILES, self.max_queue)
 
     @property
     def max_body(self) -> int:
-        """Of a request with several images. A body counts twice in the buffer while it arrives."""
+        """Of a request with several images. One body may take half of the buffer."""
         return min(_BATCH_BODY_FACTOR * self.max_upload, self.max_buffer // 2 - FORM_OVERHEAD)
 
 

@@ -15,7 +15,11 @@ class Shortcut:
     def __init__(self, api: FastAPI) -> None:
         """For the routes that `api` has so far."""
         self._api = api
-        self._routes = {route.path: route for route in api.routes if isinstance(route, APIRoute)}
+        self._routes = {
+            route.path: route
+            for route in api.routes
+            if isinstance(route, APIRoute) and route.methods == {"POST"}
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in self._routes:

@@ -1,6 +1,7 @@
 """Reading uploads into memory as they arrive, within a budget. Nothing is written to disk."""
 
 import asyncio
+import io
 import time
 import zlib
 from collections.abc import Callable
@@ -40,9 +41,9 @@ class UploadReader:
         self._held = 0
 
     async def body(self, limit: int) -> bytes:
-        chunks: list[bytes] = []
-        await self._stream(chunks.append, limit)
-        return b"".join(chunks)
+        content = io.BytesIO()  # It grows in place, where joining pieces would take twice the room.
+        await self._stream(content.write, limit)
+        return content.getvalue()
 
     async def one(self) -> bytes:
         """The form field `file` or, under any other content type, the whole body."""
@@ -81,8 +82,8 @@ class UploadReader:
         return options.get("boundary", "") if kind == "multipart/form-data" else None
 
     def _require_room(self, more: int) -> None:
-        # An upload counts twice while it arrives, as its pieces are joined. So large uploads are
-        # refused first, and even stalled ones leave room for small ones.
+        # An upload may take only half of what the others leave. So large uploads are refused
+        # first, and even stalled ones leave room for small ones.
         if self._buffer.held + self._held + 2 * more > self._limits.max_buffer:
             raise overloaded("The server holds as many large uploads as it may.")
 
@@ -103,7 +104,7 @@ class UploadReader:
 
         encoding = self._request.headers.get("content-encoding", "").lower()
         inflater = _Inflater(keep) if encoding in ("gzip", "deflate") else None
-        started, received, stall = time.perf_counter(), 0, self._limits.upload_stall
+        started, received, sent, stall = time.perf_counter(), 0, 0, self._limits.upload_stall
         try:
             async with asyncio.timeout(stall) as patience:
                 async for chunk in self._request.stream():
@@ -111,7 +112,9 @@ class UploadReader:
                         await inflater.feed(chunk)
                     elif chunk:
                         keep(chunk)
-                    received += len(chunk)
+                    received, sent = received + len(chunk), sent + len(chunk)
+                    if sent > limit + overhead:
+                        raise too_large(limit)
                     if received >= _HEADWAY and self._held != declared:
                         received = 0
                         patience.reschedule(asyncio.get_running_loop().time() + stall)
@@ -119,6 +122,8 @@ class UploadReader:
             raise RequestError(
                 408, "upload_stalled", f"The upload all but stopped for {stall:g} s. Send it again."
             ) from None
+        if inflater and not inflater.is_whole:
+            raise _bad_encoding("it is cut short")
         self.seconds = time.perf_counter() - started
 
     async def _form(self, names: tuple[str, ...], limit: int) -> dict[str, list[Upload]]:
@@ -154,22 +159,20 @@ class _Form:
     def __init__(self, parser: PushMultipartParser, limits: Limits) -> None:
         self.fields: dict[str, list[Upload]] = {}
         self._parser, self._limits = parser, limits
-        self._pieces: list[bytes] = []
         self._count = 0
 
     def feed(self, chunk: bytes) -> None:
         most = self._limits.max_upload
         for event in () if self._parser.closed else self._parser.parse(chunk):
             if isinstance(event, MultipartSegment):
-                self._segment, self._count = event, self._count + 1
+                self._segment, self._content, self._count = event, io.BytesIO(), self._count + 1
                 if self._count > _MOST_FIELDS:
                     raise too_many_files(self._limits)
             elif event is not None:
-                self._pieces.append(event)
+                self._content.write(event)
             else:
-                upload = b"".join(self._pieces) if self._segment.size <= most else too_large(most)
+                upload = self._content.getvalue() if self._segment.size <= most else too_large(most)
                 self.fields.setdefault(self._segment.name, []).append(upload)
-                self._pieces.clear()
 
 
 class _Inflater:
@@ -178,6 +181,10 @@ class _Inflater:
     def __init__(self, take: Callable[[bytes], None]) -> None:
         self._take = take
         self._zlib = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either header
+
+    @property
+    def is_whole(self) -> bool:
+        return self._zlib.eof
 
     async def feed(self, chunk: bytes) -> None:
         try:
@@ -188,8 +195,12 @@ class _Inflater:
             if self._zlib.unused_data:
                 raise zlib.error("there is more after its end")
         except zlib.error as error:
-            detail = f"The body does not match its Content-Encoding: {error}. Send it uncompressed."
-            raise RequestError(400, "bad_encoding", detail) from error
+            raise _bad_encoding(str(error)) from error
+
+
+def _bad_encoding(cause: str) -> RequestError:
+    detail = f"The body does not match its Content-Encoding: {cause}. Send it uncompressed."
+    return RequestError(400, "bad_encoding", detail)
 
 
 def too_large(limit: int) -> RequestError:

@@ -41,7 +41,9 @@ class Visit:
         service, loop = self._service, asyncio.get_running_loop()
         model = self._model = service.model(self._name)
         service.require_room(model, images)
-        model.metrics.seconds["upload"].observe(self.upload.seconds)
+        if self.upload.seconds:
+            model.metrics.seconds["upload"].observe(self.upload.seconds)
+            self.upload.seconds = 0
         self._end = loop.time() + (timeout or inf)
         service.admitted += images
         self._watching: asyncio.Task[None] | None = None

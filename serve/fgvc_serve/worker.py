@@ -9,10 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from fgvc.parallel import in_own_thread
 from fgvc_serve.exchange import WorkerEnd
 from fgvc_serve.listening import create_server, run_loop
 from fgvc_serve.logs import start_logging
-from fgvc_serve.orders import in_own_thread, receive_offers
+from fgvc_serve.orders import receive_offers
 from fgvc_serve.service import Service
 from fgvc_serve.settings import Settings
 

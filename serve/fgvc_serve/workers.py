@@ -16,10 +16,11 @@ from tempfile import TemporaryDirectory
 from prometheus_client.multiprocess import mark_process_dead
 
 from fgvc.errors import FgvcError
+from fgvc.parallel import in_own_thread
 from fgvc_serve import metrics
 from fgvc_serve.exchange import ModelEnd, create_exchange
 from fgvc_serve.hosting import Host, Hosted
-from fgvc_serve.orders import Offer, in_own_thread, send_offers
+from fgvc_serve.orders import Offer, send_offers
 from fgvc_serve.problems import RequestError
 from fgvc_serve.settings import Settings
 from fgvc_serve.worker import work

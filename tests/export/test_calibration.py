@@ -105,3 +105,24 @@ def test_every_method_is_calibrated_explains_and_embeds(method, bundle_of):
         other = fgvc.load(bundle.folder, **options).classify(photo, explain=True)
         assert other.unknown == answer.unknown
         assert other.heatmap.box == answer.heatmap.box
+
+
+def test_an_imported_run_is_calibrated_only_on_photos_that_it_cannot_have_learnt(
+    learned_run, birds, tmp_path
+):
+    config = learned_run.config.model_copy(update={"imported_from": "elsewhere"})
+    run = Run.create(tmp_path / "run", config, learned_run.photos().holding([]))
+    shutil.copy(learned_run.weights_file, run.weights_file)
+    out = tmp_path / "bundle"
+    assert not export(run, out, Formats(), birds).manifest.calibrations  # It has train/ and test/.
+
+    shutil.copytree(
+        birds / "test",
+        some := tmp_path / "some",
+        ignore=lambda _, names: {"Red-capped barwing"} & {*names},
+    )
+    manifest = export(run, out, Formats(), some).manifest
+    assert manifest.calibrations
+    assert not manifest.detects_unknown
+    with pytest.raises(fgvc.FgvcError, match="would lose its calibration"):
+        export(run, out, Formats(fp16=True))

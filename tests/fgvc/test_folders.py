@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from PIL import Image
 
 import fgvc
 from fgvc.folders.cli import classify_command
+from fgvc.folders.finding import Found
+from fgvc.folders.job import Job
 from tests.serve.helpers import wait_until
 from tests.support import photos_in
 
@@ -120,3 +123,19 @@ def test_a_stopped_job_goes_on(bundle_of, birds, tmp_path, stop):
     assert subprocess.run([*words, "--resume"]).returncode == 0
     assert out.read_bytes().startswith(before)
     assert sorted(row["path"] for row in rows_of(out)) == sorted(map(str, photos.iterdir()))
+
+
+def test_a_job_goes_on_from_another_folder(bundle, birds, tmp_path, monkeypatch):
+    out = tmp_path / "results.csv"
+    for day in "one", "two":
+        (tmp_path / day).mkdir()
+        shutil.copy(photos_in(birds)[0], tmp_path / day / "IMG_1.jpg")
+        monkeypatch.chdir(tmp_path / day)
+        classify_command(bundle, [Path()], out, resume=True)
+    classify_command(bundle, [tmp_path], out, resume=True)
+    assert [Path(row["relative_to"]).name for row in rows_of(out)] == ["one", "two"]
+
+
+def test_a_disk_that_goes_away_stops_the_job(bundle, tmp_path):
+    with pytest.raises(fgvc.FgvcError, match="out of reach"):
+        list(Job(1).run(fgvc.load(bundle), [Found(str(tmp_path / "gone/photo.jpg"))]))

@@ -8,6 +8,11 @@ import time
 from functools import partial
 from pathlib import Path
 
+from fgvc_serve import listening
+
+# In the workers too, which import this file.
+listening.KEEP_ALIVE_SECONDS = 4
+
 if __name__ == "__main__":
     from fgvc.runtimes.cpu import CpuRuntime
     from fgvc_serve import cli

@@ -1,5 +1,6 @@
 """Overload and faults, in a real server process whose runtime a stand-in holds up or breaks."""
 
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -40,7 +41,7 @@ def steered(bundle, folder, *flags):
         running_server(
             bundle.folder, *flags, module="tests.serve.stand_in", environment=environment
         ) as server,
-        connect(server) as client,
+        connect(server, limits=httpx.Limits(keepalive_expiry=1)) as client,
         ThreadPoolExecutor(32) as pool,
     ):
 
@@ -140,6 +141,22 @@ def test_a_hanging_runtime_times_out_and_is_not_ready(bundle_of, uploads, tmp_pa
             assert rig.post(uploads[0]).result().status_code == 504
             wait_until(lambda: rig.client.get("/readyz").status_code == 503)
         wait_until(lambda: rig.client.get("/readyz").status_code == 200)
+        with rig.flag("hold"):
+            assert rig.post(uploads[0]).result().status_code == 504
+            rig.server.process.terminate()
+            assert rig.server.process.wait(30) == 1
+
+
+def test_connections_that_start_no_request_are_ended(rig, uploads):
+    address = "127.0.0.1", rig.client.base_url.port
+    with ExitStack() as stack:
+        silent, half, huge = (
+            stack.enter_context(socket.create_connection(address, 30)) for _ in range(3)
+        )
+        half.sendall(b"POST /classify HTTP/1.1\r\nHost")
+        with pytest.raises(ConnectionError):
+            huge.sendall(b"GET / HTTP/1.1\r\nX: " + b"x" * 30 * MIB)
+        assert silent.recv(1) == half.recv(1) == b""
 
 
 def test_dead_workers_fail_their_requests_are_replaced_and_never_outlive_the_server(

@@ -109,6 +109,7 @@ REFUSALS = [
     ("/classify/batch", {"files": files(*[b"x"] * 257)}, 413, "too_many_files"),
     ("/classify/pair", {"files": {"file": b"x", "partner": b"y"}}, 400, "no_pair_graph"),
     ("/classify/pair?model=pairs", {"files": files(b"x")}, 400, "missing_file"),
+    ("/docs/oauth2-redirect", {}, 405, "method_not_allowed"),
     ("/models", {}, 405, "method_not_allowed"),
     ("/predict", {}, 404, "not_found"),
 ]

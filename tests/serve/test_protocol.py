@@ -60,6 +60,7 @@ def test_health_and_metadata(client, bundle_of):
             output["datatype"],
             [2, *output["shape"][1:]],
         )
+    assert client.get_model_config("racnn")["input"][0]["dims"] == [SIZE, SIZE, 3]
     client.load_model("racnn")
 
 

@@ -21,8 +21,9 @@ from fgvc_train.methods import METHODS
 from fgvc_train.methods.base import Phase
 from fgvc_train.methods.baseline import Baseline
 from fgvc_train.recipe import Recipe
-from fgvc_train.run import Run, load_tensors, save_tensors
+from fgvc_train.run import Run
 from fgvc_train.schedule import create_optimizer, plan
+from fgvc_train.tensors import load_tensors, save_tensors
 from fgvc_train.training import train
 from tests.support import FAMILIES, build, command, encoded, tiny_request, validation_top1
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from difflib import get_close_matches
 from math import ceil
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
@@ -16,9 +15,8 @@ from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
 from fgvc_train.errors import SettingsError
+from fgvc_train.weights import RANDOM, create_network
 
-PRETRAINED = "pretrained"
-RANDOM = "none"
 # Stages are numbered like a ResNet's layers. A ViT's are the quarters of its blocks.
 EARLY, MIDDLE, LAST = 2, 3, 4
 
@@ -298,7 +296,7 @@ def create_backbone(name: str, size: int, weights: str = RANDOM) -> Backbone:
     if not timm.is_model(name):
         near = get_close_matches(name, timm.list_models(), n=3) or ["resnet50.tv_in1k"]
         raise SettingsError(f"timm has no backbone '{name}'. Did you mean {' or '.join(near)}?")
-    network = _create_network(name, weights).eval()
+    network = create_network(name, weights).eval()
     if isinstance(network, VisionTransformer):
         return TransformerBackbone(network, size)
     try:
@@ -307,29 +305,6 @@ def create_backbone(name: str, size: int, weights: str = RANDOM) -> Backbone:
         raise SettingsError(
             f"'{name}' cannot be a backbone at {size} px: {error}. Use a convolutional network, "
             "such as a ResNet, ConvNeXt or EfficientNet, or a plain ViT."
-        ) from error
-
-
-def weights_file(weights: str) -> Path:
-    if not Path(weights).is_file():
-        raise SettingsError(f"The weights {weights} do not exist. Name a file, or none.")
-    return Path(weights)
-
-
-def _create_network(name: str, weights: str) -> nn.Module:
-    file = None if weights in (PRETRAINED, RANDOM) else weights_file(weights)
-    try:
-        return timm.create_model(
-            name,
-            pretrained=weights != RANDOM,
-            pretrained_cfg_overlay={"file": str(file)} if file else None,
-            num_classes=0,
-        )
-    except Exception as error:  # The hub's client and the unpickler raise many unrelated types.
-        raise SettingsError(
-            f"The backbone '{name}' cannot be loaded with the weights '{weights}': {error}\n"
-            "Check the name and the connection to huggingface.co, or pass --weights FILE with "
-            "timm's weights for this backbone."
         ) from error
 
 

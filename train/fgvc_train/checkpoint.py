@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fgvc_train.run import load_tensors, save_tensors
+from fgvc_train.tensors import load_tensors, save_tensors
 
 History = list[dict[str, float]]
 

@@ -17,7 +17,7 @@ from fgvc.progress import progress_bar
 from fgvc_train.augment import View, plain_view, random_view
 from fgvc_train.config import RunConfig
 from fgvc_train.data import Photo, PhotoSet
-from fgvc_train.data.photos import Split
+from fgvc_train.data.photos import Split, class_numbers
 from fgvc_train.device import Device
 from fgvc_train.errors import DataError
 
@@ -48,8 +48,7 @@ class Feed:
     slices: int = 1
 
     def labels(self, split: Split) -> list[int]:
-        index = {label: position for position, label in enumerate(self.config.labels)}
-        return [index[photo.label] for photo in self.photos.split(split)]
+        return class_numbers(self.photos.split(split), self.config.labels)
 
     def plain(self, split: Split, indices: Sequence[int] | None = None) -> Iterator[Batch]:
         """A split, or some of it, in order and as the server would frame it."""

@@ -17,7 +17,8 @@ from fgvc_train.linear import spread_of
 from fgvc_train.loop import Trainer
 from fgvc_train.methods.base import Method, Tensors
 from fgvc_train.methods.baseline import Baseline
-from fgvc_train.run import Run, load_tensors
+from fgvc_train.run import Run
+from fgvc_train.tensors import load_tensors
 from fgvc_train.workplace import Workplace
 
 logger = logging.getLogger(__name__)

@@ -25,8 +25,9 @@ from fgvc_train.feed import Batch, Draw, Feed
 from fgvc_train.interrupts import StopRequest, stop_requests
 from fgvc_train.methods.base import Method, Phase, Tensors
 from fgvc_train.metrics import write_metrics
-from fgvc_train.run import Run, save_tensors
+from fgvc_train.run import Run
 from fgvc_train.schedule import Step, create_optimizer, plan, set_rates
+from fgvc_train.tensors import save_tensors
 from fgvc_train.warm_start import warm_start
 from fgvc_train.workplace import Workplace
 

@@ -21,7 +21,7 @@ class Recipe(Record):
     batch_size: int = Field(default=16, ge=2)
     optimizer: Literal["sgd", "adamw"] = "sgd"
     # Of the backbones. New layers learn `head_lr_factor` times as fast.
-    lr: float = Field(gt=0, allow_inf_nan=False)
+    lr: float = Field(gt=0)
     head_lr_factor: float = Field(default=10, gt=0)
     # Of a backbone's first layer, against its last. Those between them lie geometrically between.
     first_lr_factor: float = Field(default=1, gt=0, le=1)

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from fgvc.errors import invalid_fields
 from fgvc.files import sha256
 from fgvc.framing import Preprocessing
-from fgvc_train.backbone import PRETRAINED, RANDOM, weights_file
 from fgvc_train.config import RunConfig
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.methods import method_class, method_name
 from fgvc_train.recipe import Recipe
 from fgvc_train.run import CONFIG_FILE, Run
+from fgvc_train.weights import PRETRAINED, RANDOM, weights_file
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
-import torch
 from pydantic import ValidationError
-from torch import Tensor
 
 from fgvc.errors import invalid_fields
 from fgvc.files import read_versioned, write_atomically, write_record
@@ -18,6 +15,7 @@ from fgvc_train.data.photos import Skipped
 from fgvc_train.errors import RunError
 from fgvc_train.methods import method_class
 from fgvc_train.methods.base import Method
+from fgvc_train.tensors import load_tensors
 
 CONFIG_FILE = "run.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -44,7 +42,7 @@ class Run:
         if not (folder / CONFIG_FILE).is_file():
             raise RunError(
                 f"There is no run in {folder}. Train one with `fgvc-train --method NAME --data "
-                "DIR`, or name another folder with --run."
+                "DIR`, import one with `fgvc-import CHECKPOINT`, or name another folder with --run."
             )
         return cls(folder, read_versioned(folder / CONFIG_FILE, RunConfig, RunError))
 
@@ -81,24 +79,3 @@ class Run:
         model = method_class(config.method)(config, create_backbone(config.backbone, config.size))
         model.load_state_dict(load_tensors(weights)[0])
         return model.eval().requires_grad_(False)
-
-
-def save_tensors(
-    path: Path, tensors: dict[str, Tensor], notes: dict[str, str] | None = None
-) -> None:
-    # The format holds neither channels-last strides nor tensors that share memory.
-    plain = {
-        name: tensor.detach()
-        .to("cpu", memory_format=torch.contiguous_format, copy=True)
-        .contiguous()
-        for name, tensor in tensors.items()
-    }
-    write_atomically(path, safetensors.torch.save(plain, notes))
-
-
-def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise RunError(f"{path} is damaged ({error}). Restore it, or train again.") from error

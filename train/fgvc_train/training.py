@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fgvc_train import auto
-from fgvc_train.backbone import PRETRAINED, RANDOM, Backbone, create_backbone
+from fgvc_train.backbone import Backbone, create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet, prepare_photos, reopen_photos
 from fgvc_train.data.findings import report_photos, some
@@ -23,6 +23,7 @@ from fgvc_train.request import TrainingRequest, check_size, require_same_setting
 from fgvc_train.run import Run
 from fgvc_train.run_folder import Stage, claim, stage_of
 from fgvc_train.team import assemble
+from fgvc_train.weights import PRETRAINED, RANDOM
 from fgvc_train.workplace import Workplace
 
 logger = logging.getLogger(__name__)

@@ -77,7 +77,7 @@ def classify_photos(classifier: Classifier, photos: PhotoSet) -> list[Outcome]:
 
 def classify_unknown(classifier: Classifier, folder: Path) -> list[Answer]:
     """Files that are no readable images are passed over."""
-    if not classifier.manifest.calibrations:
+    if not classifier.manifest.detects_unknown:
         raise BundleError(
             f'{classifier.name} is not calibrated, so it never says "unknown". Export its run '
             "again, with --data DIR if it has no photos."

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from fgvc.answers import Answer
+from fgvc.calibration import is_unknown
 from fgvc_bench.evaluation.outcomes import Outcome
 from fgvc_bench.evaluation.scores import Accuracy
 
@@ -64,8 +65,8 @@ def strangers(folder: str, answers: Sequence[Answer], known: Sequence[Outcome]) 
 
 
 def flagged(outcomes: Sequence[Outcome]) -> Accuracy | None:
-    scores = [outcome.familiarity for outcome in outcomes if outcome.familiarity is not None]
-    return share([score < 0 for score in scores]) if scores else None
+    flags = [is_unknown(outcome.familiarity) for outcome in outcomes]
+    return None if None in flags else share([bool(flag) for flag in flags])
 
 
 def pointing(outcomes: Sequence[Outcome]) -> dict[str, Accuracy]:

@@ -1,7 +1,7 @@
 // One photo with its answer. Labels and names are only ever set as text.
 
 // From faint purple to bright yellow: red, green, blue and opacity.
-const HEAT = [[70, 0, 160, 0], [170, 35, 150, 70], [230, 100, 90, 130], [252, 175, 50, 165], [250, 250, 60, 185]];
+const HEAT = [[70, 0, 160, 0], [170, 35, 150, 25], [230, 100, 90, 95], [252, 175, 50, 150], [250, 250, 60, 185]];
 const HEAT_SIDE = 128;
 
 const clone = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);

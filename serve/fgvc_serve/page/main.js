@@ -38,8 +38,8 @@ function startOver() {
   round = { waiting: [], running: 0, stop: new AbortController() };
   $("pair").hidden = true;
   if (model()) {
-    const { labels, method, backbone, device, pairs, regions, calibrated } = model();
-    const caveat = calibrated ? "" : " · uncalibrated, so it never says “unknown”";
+    const { labels, method, backbone, device, pairs, regions, detects_unknown } = model();
+    const caveat = detects_unknown ? "" : " · it never says “unknown”";
     $("about").textContent = `${labels.length} classes · ${method} on ${backbone} · ${device}${caveat}`;
     $("compare").hidden = !pairs;
     $("regions-switch").hidden = !regions.length;

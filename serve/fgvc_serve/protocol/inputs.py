@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from fgvc.colour import Pixels
 from fgvc.errors import invalid_fields
+from fgvc.images import Guard
 from fgvc_serve.problems import RequestError
 from fgvc_serve.protocol.messages import HEADER_LENGTH, InferenceRequest, Input, invalid
 from fgvc_serve.settings import Limits
@@ -32,14 +33,19 @@ def json_length(body: bytes, header: str | None) -> int:
     return int(header)
 
 
-def parse(body: bytes, length: int, limits: Limits) -> tuple[InferenceRequest, Images]:
+def parse(
+    body: bytes, length: int, limits: Limits, guard: Guard | None
+) -> tuple[InferenceRequest, Images]:
     """Encoded images or arrays [H,W,3], from `length` bytes of JSON and any binary data after."""
-    if sum(body.count(mark, 0, length) for mark in b",[{") > MOST_JSON_VALUES:
+    values = sum(body.count(mark, 0, length) for mark in b",[{")
+    if values > MOST_JSON_VALUES:
         raise RequestError(
             413,
             "too_large",
             f"The JSON has more than {MOST_JSON_VALUES:,} values. Send the tensor as binary data.",
         )
+    if guard:
+        guard(0, 100 * values + 8 * length + len(body))
     try:
         request = InferenceRequest.model_validate(json.loads(body[:length]))
         (request.id or "").encode()  # JSON may hold half a character, which cannot be sent back.
@@ -92,7 +98,9 @@ def _files(tensor: Input, binary: memoryview) -> list[bytes]:
             files = list(_elements(binary, count))
         else:
             texts = np.array(tensor.data, dtype=object).ravel()
-            files = [b64decode("".join(text.split()), validate=True) for text in texts]
+            files = [
+                b64decode(text.encode().translate(None, b"\r\n "), validate=True) for text in texts
+            ]
     except (ValueError, AttributeError, struct.error) as error:
         raise invalid(
             "Each image must be Base64 in JSON, or follow its length of 4 bytes in binary data."

@@ -33,7 +33,7 @@ def output_tensors(manifest: Manifest) -> list[Tensor]:
     shapes = manifest.graphs[MAIN_GRAPH].outputs | {"probabilities": (len(manifest.labels),)}
     tensors = [Tensor(name=name, datatype="FP32", shape=[-1, *s]) for name, s in shapes.items()]
     tensors.append(Tensor(name="label", datatype="BYTES", shape=[-1]))
-    if manifest.calibrations:
+    if manifest.detects_unknown:
         tensors.append(Tensor(name="unknown", datatype="BOOL", shape=[-1]))
     return tensors
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib.metadata import version as installed_version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
@@ -21,8 +22,6 @@ from fgvc_serve.service import Service
 from fgvc_serve.visits import Visit
 
 _PLATFORMS = {"tensorrt": "tensorrt_plan", "torch": "pytorch_export"}
-# Larger bodies are parsed off the event loop, one at a time.
-_SMALL_JSON, _SMALL_BODY = 2**18, 2**24
 _TENSOR = {
     "type": "object",
     "required": ["name", "shape", "datatype"],
@@ -53,7 +52,7 @@ def add_protocol(app: FastAPI, service: Service) -> None:
 
     @get("/v2")
     async def server_metadata() -> ServerMetadata:
-        extensions = ["binary_tensor_data", "classification"]
+        extensions = ["binary_tensor_data", "classification", "model_configuration"]
         return ServerMetadata(name="fgvc", version=installed_version("fgvc"), extensions=extensions)
 
     @get("/v2/health/live", openapi_extra=OPEN)
@@ -84,6 +83,24 @@ def add_protocol(app: FastAPI, service: Service) -> None:
             outputs=outputs.output_tensors(model.route.manifest),
         )
 
+    @get("/v2/models/{name}/config")
+    @get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
+    async def model_configuration(name: str, request: Request) -> dict[str, Any]:
+        """The metadata again in Triton's own form, which many of its clients read first."""
+        metadata = await model_metadata(name, request)
+
+        def described(tensor: Tensor) -> dict[str, Any]:
+            kind = f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}"
+            return {"name": tensor.name, "data_type": kind, "dims": tensor.shape[1:]}
+
+        return {
+            "name": name,
+            "platform": metadata.platform,
+            "max_batch_size": service.limits.max_files,
+            "input": [described(tensor) | {"format": "FORMAT_NHWC"} for tensor in metadata.inputs],
+            "output": list(map(described, metadata.outputs)),
+        }
+
     @post("/v2/models/{name}/infer", response_model=InferenceResponse, openapi_extra=_BODY)
     @post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
     async def infer(name: str, request: Request) -> Response:
@@ -91,9 +108,9 @@ def add_protocol(app: FastAPI, service: Service) -> None:
         with Visit(service, request, name) as visit:
             body = await visit.upload.body(service.limits.max_body)
             length = inputs.json_length(body, request.headers.get(HEADER_LENGTH))
-            parse = partial(inputs.parse, body, length, service.limits)
-            is_small = length <= _SMALL_JSON and len(body) <= _SMALL_BODY
-            message, images = parse() if is_small else await service.decoder.in_lane(parse)
+            async with visit.admitted(1, None):
+                parse = partial(inputs.parse, body, length, service.limits)
+                message, images = await service.decoder.decode(parse)
             del body, parse  # Encoded images are copies, so it would stay beside them.
             timeout = message.parameters.timeout / 1e6 if message.parameters else None
             async with visit.admitted(len(images), timeout) as model:

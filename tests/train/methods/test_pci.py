@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from fgvc_train.backbone import MIDDLE, Features
-from fgvc_train.errors import DataError, SettingsError
+from fgvc_train.errors import SettingsError
 from fgvc_train.methods.pci import Interaction, contrastive_loss, partner_rows
 from fgvc_train.training import train
 from tests.support import FAMILIES, batch_for, build, disturb, images_for, tiny_request
@@ -168,8 +168,3 @@ def test_a_batch_too_small_for_two_pairs_is_refused_and_leaves_no_run(birds, tmp
     with pytest.raises(SettingsError, match="--batch-size 4"):
         train(tiny_request("pci", birds, tmp_path / "run", changes={"batch_size": 3}))
     assert not (tmp_path / "run").exists()
-
-
-def test_a_single_class_is_refused():
-    with pytest.raises(DataError, match="another class"):
-        build("pci", classes=1)

@@ -35,6 +35,8 @@ _HEADER = struct.Struct("<III")
 # A photo is copied if that leaves at most this share of its side.
 _WORTHWHILE = 0.7
 _QUALITY = 95
+# Raised whenever `decode` gives other pixels for some file.
+_DECODER = 2
 # Left free for checkpoints.
 _SPARE_BYTES = 5 * 10**9
 # Enough to show that a photo decodes.
@@ -102,7 +104,7 @@ class PhotoCache:
 
     def _entry(self, photos: PhotoSet, photo: Photo, kind: str) -> Path:
         shape = "-".join(map(str, (*self.preprocessing.model_dump().values(), photos.banner, kind)))
-        return self.folder / shape / photo.digest[:2] / photo.digest
+        return self.folder / f"{_DECODER}-{shape}" / photo.digest[:2] / photo.digest
 
 
 def _read(entry: Path) -> Copy | None:

@@ -1,7 +1,7 @@
 """A data set as a list of labelled files."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -101,3 +101,8 @@ class PhotoSet(Record):
 
         path = self.root / photo.path
         return decode(path, above_banner).pixels if self.banner else path
+
+
+def class_numbers(photos: Iterable[Photo], labels: Sequence[str]) -> list[int]:
+    numbers = {label: number for number, label in enumerate(labels)}
+    return [numbers[photo.label] for photo in photos]

@@ -14,8 +14,9 @@ from fgvc_train.importing.labels import benchmark_labels, listed_labels
 from fgvc_train.importing.layouts import recognise
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class
 from fgvc_train.request import resolve_settings
-from fgvc_train.run import Run, save_tensors
+from fgvc_train.run import Run
 from fgvc_train.run_folder import Stage, claim
+from fgvc_train.tensors import save_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -68,8 +68,12 @@ class Method(nn.Module, ABC):
         self.normalise = Normalise(backbone)
         self.register_buffer("log_shares", torch.zeros(len(config.labels)), persistent=False)
 
-    @abstractmethod
-    def phases(self) -> list[Phase]: ...
+    def phases(self) -> list[Phase]:
+        """By default one, in which every weight trains on `losses`."""
+        return [Phase("train", 1, [self], self.losses)]
+
+    def losses(self, batch: Batch) -> Tensors:
+        raise NotImplementedError
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensors:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from fgvc_train.backbone import Backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
-from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
+from fgvc_train.methods.base import Method, Tensors, set_linear
 from fgvc_train.methods.plain import PlainClassifier
 from fgvc_train.recipe import Recipe
 
@@ -20,9 +20,6 @@ class Baseline(Method):
 
     def set_head(self, weight: Tensor) -> None:
         set_linear(self.head, weight)
-
-    def phases(self) -> list[Phase]:
-        return [Phase("train", 1, [self], self.losses)]
 
     def losses(self, batch: Batch) -> Tensors:
         return {"loss": self.cross_entropy(self(batch.images)["logits"], batch.labels)}

@@ -20,7 +20,7 @@ from fgvc.files import Record
 from fgvc_train.backbone import Backbone, Features, MapShape, StageEnd
 from fgvc_train.config import RunConfig
 from fgvc_train.feed import Batch
-from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
+from fgvc_train.methods.base import Method, Tensors, set_linear
 from fgvc_train.methods.plain import heat_map
 from fgvc_train.recipe import Recipe
 
@@ -209,9 +209,6 @@ class CrossX(Method):
         for branch, head in self.branches.heads.items():
             shares = weight.repeat(1, self.settings.parts) / self.settings.parts
             set_linear(cast(nn.Linear, head), shares if branch == "last" else weight.new_zeros(()))
-
-    def phases(self) -> list[Phase]:
-        return [Phase("train", 1, [self], self.losses)]
 
     def losses(self, batch: Batch) -> Tensors:
         settings = self.settings

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fgvc_train.backbone import Features
 from fgvc_train.feed import Feed
 from fgvc_train.linear import fit_linear, log_shares
+from fgvc_train.methods.plain import heat_map
 
 _LENGTH = 16
 # Holds the fit near its start. The branches have learnt these very photos, so an unbound fit
@@ -30,6 +32,10 @@ class FusionHead(nn.Module):
     def forward(self, embedding: Tensor) -> Tensor:
         logits: Tensor = self.linear(embedding)
         return logits
+
+    def heat_map(self, whole: Features, logits: Tensor) -> Tensor:
+        """Of the first branch, which sees the whole photo."""
+        return heat_map(whole, self.linear.weight[:, : whole.map.shape[1]], logits.argmax(1))
 
     @torch.no_grad()
     def fit(

@@ -24,9 +24,9 @@ from torch.nn import functional as F
 from fgvc.files import Record
 from fgvc_train.backbone import Backbone, Features
 from fgvc_train.config import RunConfig
-from fgvc_train.errors import DataError, SettingsError
+from fgvc_train.errors import SettingsError
 from fgvc_train.feed import Batch
-from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
+from fgvc_train.methods.base import Method, Tensors, set_linear
 from fgvc_train.methods.plain import heat_map
 from fgvc_train.recipe import Recipe
 
@@ -117,20 +117,12 @@ class Pci(Method):
                 f"PCI needs two photos each of two classes in a batch, which a batch size of "
                 f"{config.recipe.batch_size} cannot hold. Use --batch-size 4 or more."
             )
-        if len(config.labels) < 2:
-            raise DataError(
-                "PCI pairs photos of different classes, and these photos have only one. Add "
-                "photos of another class."
-            )
         self.settings = PciSettings.model_validate(config.settings)
         self.interaction = Interaction(backbone.stage_widths[self.settings.stage])
         self.head = nn.Linear(backbone.width, len(config.labels))
 
     def set_head(self, weight: Tensor) -> None:
         set_linear(self.head, weight)
-
-    def phases(self) -> list[Phase]:
-        return [Phase("train", 1, [self], self.losses)]
 
     def batches(self, labels: Sequence[int], random: np.random.Generator) -> list[list[int]]:
         """Two neighbouring photos from each of N classes. A class's only photo is taken twice."""

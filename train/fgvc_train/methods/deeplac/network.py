@@ -11,7 +11,6 @@ from fgvc_train.methods.deeplac.localiser import Localiser
 from fgvc_train.methods.deeplac.poses import Poses, cut, upright
 from fgvc_train.methods.deeplac.search import PoseSearch
 from fgvc_train.methods.fusion import FusionHead
-from fgvc_train.methods.plain import heat_map
 from fgvc_train.methods.sampling import centred_grid
 
 
@@ -62,11 +61,10 @@ class DeployedLac(nn.Module):
         parts = self.readers(self.readers.crops(images, poses))
         embedding = self.fusion.embed([self.backbone.pool(features), *parts])
         logits = self.fusion(embedding)
-        whole_weight = self.fusion.linear.weight[:, : self.backbone.width]
         return {
             "logits": logits,
             "embedding": embedding,
-            "heatmap": heat_map(features, whole_weight, logits.argmax(1)),
+            "heatmap": self.fusion.heat_map(features, logits),
             **region_outputs(boxes, poses, margin),
         }
 

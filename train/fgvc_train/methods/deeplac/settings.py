@@ -2,14 +2,12 @@
 
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from fgvc.files import Record
 
 
 class DeepLacSettings(Record):
-    model_config = ConfigDict(allow_inf_nan=False)
-
     # "auto" takes the data set's parts if it marks any; "activations" needs class labels alone.
     parts: Literal["auto", "activations"] = "auto"
 

@@ -28,15 +28,15 @@ _SMOOTH_BELOW = 0.05
 
 class RaCnnSettings(Record):
     # The phases' lengths relative to one another. The defaults are epochs of the paper recipe.
-    scale1_share: float = Field(default=30, gt=0, allow_inf_nan=False)
-    proposal_share: float = Field(default=5, gt=0, allow_inf_nan=False)
-    classification_share: float = Field(default=30, gt=0, allow_inf_nan=False)
-    ranking_share: float = Field(default=10, gt=0, allow_inf_nan=False)
+    scale1_share: float = Field(default=30, gt=0)
+    proposal_share: float = Field(default=5, gt=0)
+    classification_share: float = Field(default=30, gt=0)
+    ranking_share: float = Field(default=10, gt=0)
     # How often the last two take turns.
     rounds: int = Field(default=10, ge=1)
     # Adam's rates for the proposal nets: in their pre-training, and on the ranking loss.
-    proposal_lr: float = Field(default=1e-4, gt=0, allow_inf_nan=False)
-    ranking_lr: float = Field(default=1e-5, gt=0, allow_inf_nan=False)
+    proposal_lr: float = Field(default=1e-4, gt=0)
+    ranking_lr: float = Field(default=1e-5, gt=0)
     # By how much each scale should raise the true class's probability.
     margin: float = Field(default=0.05, ge=0, lt=1)
     # Of the parent's side. At 1/2 a square may grow until it no longer zooms.

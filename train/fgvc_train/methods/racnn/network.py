@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from fgvc_train.backbone import Backbone, Features
 from fgvc_train.methods.base import Tensors
 from fgvc_train.methods.fusion import FusionHead
-from fgvc_train.methods.plain import heat_map
 from fgvc_train.methods.racnn.proposal import ProposalNet
 from fgvc_train.methods.racnn.zoom import Zoom
 
@@ -53,11 +52,10 @@ class ZoomingClassifier(nn.Module):
         scales = look(images, self.backbone, [self.scale2, self.scale3])
         embedding = self.fusion.embed(scales.vectors)
         logits = self.fusion(embedding)
-        weight = self.fusion.linear.weight[:, : self.backbone.width]
         return {
             "logits": logits,
             "embedding": embedding,
-            "heatmap": heat_map(scales.whole, weight, logits.argmax(1)),
+            "heatmap": self.fusion.heat_map(scales.whole, logits),
             "boxes": scales.boxes(),
         }
 
