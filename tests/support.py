@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from fgvc.probes import probe_images
+from fgvc_export.heldout import held_out_photos
 from fgvc_train.auto import auto_settings
 from fgvc_train.backbone import create_backbone
 from fgvc_train.config import RunConfig
@@ -118,3 +119,7 @@ def on_loopback_alone(*words):
     if not shutil.which("unshare") or subprocess.run([*isolate, "true"]).returncode:
         pytest.skip("This machine allows no network namespace")
     return [*isolate, *map(str, words)]
+
+
+def held_out_of(run, data):
+    return held_out_photos(run.config, run.photos(), data)

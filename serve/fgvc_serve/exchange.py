@@ -86,6 +86,7 @@ class _Channel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         for slot in list(self._pending):
             self._received(~slot, 0, 0)
+        self._inputs, self._outputs = [], {}  # That frees the memory without the collector.
 
     def _received(self, number: int, batch_size: int, seconds: float) -> None:
         raise NotImplementedError
@@ -119,7 +120,7 @@ class ModelEnd(_Channel):
 
     def _reply(self, slot: int, result: asyncio.Future[Inference]) -> None:
         del self._pending[slot]
-        if result.cancelled() or result.exception():
+        if result.cancelled() or result.exception() or self._transport.is_closing():
             self._send(~slot)
             return
         row, batch_size, seconds = result.result()
@@ -139,15 +140,15 @@ class WorkerEnd(_Channel):
 
     async def __call__(self, images: Sequence[Pixels]) -> Inference:
         await self._room.acquire()
+        if self._transport.is_closing():
+            self._room.release()
+            raise FgvcError(MODEL_FAILED)
         slot = self._free.pop()
         for column, pixels in zip(self._inputs, images, strict=True):
             column[slot] = pixels
         self._pending[slot] = self._loop.create_future()
         result = self._pending[slot]
-        if self._transport.is_closing():
-            self._received(~slot, 0, 0)
-        else:
-            self._send(slot)
+        self._send(slot)
         try:
             return await result
         except asyncio.CancelledError:

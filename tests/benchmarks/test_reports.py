@@ -12,6 +12,9 @@ import torch
 
 from fgvc.errors import FgvcError
 from fgvc.manifest import Difference
+from fgvc_bench import stress
+from fgvc_bench.client import process_pool
+from fgvc_bench.free import free_bundle
 from fgvc_bench.interfaces import measure_interfaces
 from fgvc_bench.jobs import Job
 from fgvc_bench.latency import measure_latency
@@ -114,7 +117,7 @@ def test_a_stand_in_that_waits_is_fed_and_called_a_stand_in(bundle_of, birds):
 def test_each_interface_is_timed(bundle_of, birds):
     steps, calls = measure_interfaces(bundle_of("dcl"), "cpu", uploads_from(birds), 0.2)
     assert sum(row["ms"] for row in steps.rows) > 0
-    assert [row["Photos/s"] > 0 for row in calls.rows] == [True] * 4
+    assert [row["Photos/s"] > 0 for row in calls.rows] == [True] * 6
 
 
 def test_the_page_draws_every_report_loads_nothing_and_keeps_names_as_text(tmp_path):
@@ -143,3 +146,13 @@ def test_training_races_a_plain_loop_and_scanning_is_timed(tmp_path, monkeypatch
     assert row["Ratio"] == pytest.approx(row["fgvc, photos/s"] / row["Plain loop, photos/s"])
     (row,) = measure_scanning(tmp_path, 200).rows
     assert row["Files"] == len(list(tmp_path.glob("many/*/*.jpg"))) == 200
+
+
+def test_the_stress_benchmarks_count_what_they_claim(tmp_path):
+    tiny = free_bundle(tmp_path / "tiny", 32)
+    with process_pool(1) as pool:
+        rows = stress.measure_endurance(pool, tiny, 1, tmp_path).rows
+    assert [row["Workers"] for row in rows] == [1] * 5 + [2] * 5
+    assert all(row["Requests, at least"] > 0 < row["Open files"] for row in rows)
+    assert [row["Files"] for row in stress.measure_folders(tiny, 30, tmp_path).rows] == [3, 30]
+    assert len((tmp_path / "30-files.csv").read_text().splitlines()) == 31

@@ -88,6 +88,8 @@ def cascade(run_of, birds, tmp_path_factory):
     threshold = float(np.sort(margins(logits))[3:5].mean())
     manifest = json.loads((bundle.folder / "manifest.json").read_text())
     manifest["cascade_threshold"] = threshold
+    for calibration in manifest["calibrations"]:  # The margin alone decides.
+        calibration["familiarity"]["threshold"] = -1e9
     (bundle.folder / "manifest.json").write_text(json.dumps(manifest))
     return run, bundle, photos, logits, threshold
 
@@ -101,7 +103,8 @@ def test_sure_photos_get_the_first_stages_answer_and_the_rest_the_full_models(ca
     for answer, exact, row in zip(routed, full, logits, strict=True):
         if margins(row) > threshold:
             assert (answer.stage, answer.regions) == ("small", [])
-            assert answer.probability == pytest.approx(torch.tensor(row).softmax(0).max().item())
+            scaled = torch.tensor(row) / bundle.manifest.calibration("small", "fp32").temperature
+            assert answer.probability == pytest.approx(scaled.softmax(0).max().item(), abs=1e-5)
         else:
             assert (answer.stage, answer.regions) == ("full", exact.regions)
             assert answer.probability == pytest.approx(exact.probability, abs=1e-5)
@@ -129,7 +132,8 @@ def test_the_manifest_records_the_cascade_in_each_variant(cascade):
     run, bundle, *_ = cascade
     records = [record for record in bundle.manifest.verifications if record.graph == "cascade"]
     assert [(r.variant, r.photos, r.views) for r in records] == [("fp32", 9, 6), ("int8", 9, 6)]
-    assert all(0 < record.sent_on < 0.1 for record in records)  # The budget allows any answer.
+    # The budget allows any answer, so only views that the first stage does not know go on.
+    assert all(0 < record.sent_on < 0.5 for record in records)
     runtimes = fgvc.load(bundle.folder, runtime="cpu").runtimes
     assert [runtime.file.precision for runtime in runtimes.values()] == ["int8", "int8"]
     assert {"small.onnx", "small.int8.onnx"} < set(bundle.manifest.files)

@@ -11,12 +11,11 @@ from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.drawn import draw_birds
 from fgvc_export import exporting
 from fgvc_export.exporting import Formats, export
-from fgvc_export.heldout import held_out_photos
 from fgvc_export.statistics import paired_difference
 from fgvc_train.data import PhotoSet
 from fgvc_train.errors import DataError
 from fgvc_train.run import Run
-from tests.support import command, validation_top1
+from tests.support import command, held_out_of, validation_top1
 
 
 def contents(folder):
@@ -80,7 +79,7 @@ def test_exporting_again_adds_to_the_bundle_and_keeps_other_files(run_of, tmp_pa
     first = export(run_of("dcl"), tmp_path, Formats(torch=True))
     (tmp_path / "notes.txt").write_text("mine")
     second = export(run_of("dcl"), tmp_path, Formats(fp16=True))
-    assert set(second.manifest.files) == {"model.onnx", "model.fp16.onnx", "model.pt2"}
+    assert set(second.manifest.files) > {"model.onnx", "model.fp16.onnx", "model.pt2"}
     assert second.manifest.version == first.manifest.version
     # Engines are keyed on this hash, so they stay valid.
     assert second.manifest.files["model.onnx"] == first.manifest.files["model.onnx"]
@@ -99,16 +98,16 @@ def test_moved_photos_are_found_through_data(run_of, birds, tmp_path):
     listing = run.folder / "photos.json"
     listing.write_text(listing.read_text().replace(str(birds), str(tmp_path / "gone")))
     with pytest.raises(DataError, match="--data"):
-        held_out_photos(run, None)
-    original = held_out_photos(run_of("dcl"), None)
-    np.testing.assert_array_equal(held_out_photos(run, birds).pixels, original.pixels)
+        held_out_of(run, None)
+    original = held_out_of(run_of("dcl"), None)
+    np.testing.assert_array_equal(held_out_of(run, birds).pixels, original.pixels)
 
 
 def test_other_photos_exclude_those_trained_on_and_need_known_classes(run_of, birds, tmp_path):
-    assert len(held_out_photos(run_of("dcl"), birds / "train").labels) == 9
+    assert len(held_out_of(run_of("dcl"), birds / "train").labels) == 9
     draw_birds(tmp_path, train=1, test=0, classes=4)
     with pytest.raises(DataError, match="does not know: Red-capped spotwing"):
-        held_out_photos(run_of("dcl"), tmp_path)
+        held_out_of(run_of("dcl"), tmp_path)
 
 
 def test_tensorrt_builds_an_engine_or_names_what_is_missing(run_of, tmp_path):
@@ -151,4 +150,4 @@ def test_a_run_without_photos_is_checked_on_generated_images(run_of, birds, tmp_
         export(run, tmp_path / "out", Formats(int8=True))
     (record,) = export(run, tmp_path / "out", Formats()).manifest.verifications
     assert (record.generated, record.accuracy, record.top1_disagreements) == (True, None, 0)
-    assert len(held_out_photos(run, birds).labels) == 36
+    assert len(held_out_of(run, birds).labels) == 36

@@ -15,7 +15,6 @@ from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_export import exporting
 from fgvc_export.exporting import Formats, export
-from fgvc_export.heldout import held_out_photos
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp32
 from fgvc_export.rounding import round_filters
@@ -23,7 +22,7 @@ from fgvc_export.stems import WideStem
 from fgvc_export.writers import example_inputs
 from fgvc_train.methods import METHODS
 from tests.export.tensorrt_limits import faults
-from tests.support import FAMILIES, SIZE, build, disturb
+from tests.support import FAMILIES, SIZE, build, disturb, held_out_of
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +64,7 @@ def test_a_wide_stem_equals_its_convolution(kernel, padding, side):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_int8_stays_close_to_fp32_whatever_the_batch(method, run_of, int8_of):
-    folder, pixels = int8_of(method).folder, held_out_photos(run_of(method), None).pixels
+    folder, pixels = int8_of(method).folder, held_out_of(run_of(method), None).pixels
     fp32, int8 = (fgvc.load(folder, runtime="cpu", variant=v).runtime for v in ("fp32", "auto"))
     assert int8.file.precision == "int8"
     expected, actual = fp32.run(pixels), int8.run(pixels)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,7 @@ def test_each_file_gets_one_row_with_its_answer_or_its_error(bundle, here, capsy
 def test_the_table_shows_no_control_character(bundle, here, capsys):
     classify_command(bundle, [here])
     table = capsys.readouterr().out
-    assert len(table.splitlines()) == 8
+    assert len(table.strip().splitlines()) == 8
     assert "\x1b" not in table
 
 
@@ -115,7 +116,9 @@ def test_a_stopped_job_goes_on(bundle_of, birds, tmp_path, stop):
         (photos / f"{number}.jpg").symlink_to(photos_in(birds)[0] if not number else "0.jpg")
     out = tmp_path / "results.csv"
     words = [sys.executable, "-m", "fgvc", bundle_of("dcl").folder, photos, "--out", out]
-    with subprocess.Popen(words) as job:
+    # A shell's background jobs inherit an ignored SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(words, preexec_fn=heed) as job:
         wait_until(lambda: out.exists() and out.stat().st_size > 2000)
         job.send_signal(stop)
     assert job.returncode
