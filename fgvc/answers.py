@@ -1,6 +1,6 @@
 """A graph's outputs for one image, as the answer that Python and HTTP callers both get."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from fgvc.calibration import Vector, is_unknown, probabilities, unit
 from fgvc.errors import FgvcError
 from fgvc.images import Picture
-from fgvc.manifest import PAIR_GRAPH, Manifest
+from fgvc.manifest import Manifest
 
 Row = Mapping[str, NDArray[np.float32]]
 StageName = Literal["small", "full"]
@@ -108,23 +108,6 @@ def answer(name: str, manifest: Manifest, reading: Reading, top_k: int, explain:
         size=(picture.width, picture.height),
         heatmap=_heatmap(row["heatmap"], picture) if explain and "heatmap" in row else None,
     )
-
-
-def pair_answers(
-    name: str, manifest: Manifest, alone: Sequence[Reading], pair: Row, top_k: int, explain: bool
-) -> list[Answer]:
-    """The paired graph gives the classes. Whether each is unknown, and its map, are its own."""
-    calibration, answers = manifest.calibration(PAIR_GRAPH, "fp32"), []
-    for reading, output in zip(alone, ("logits", "partner_logits"), strict=True):
-        require_finite(logits := pair[output])
-        together = reading._replace(
-            row={**reading.row, "logits": logits},
-            temperature=calibration.temperature if calibration else 1,
-        )
-        # The map is that of the class which the image has alone.
-        same_class = bool(logits.argmax() == reading.row["logits"].argmax())
-        answers.append(answer(name, manifest, together, top_k, explain and same_class))
-    return answers
 
 
 def _heatmap(values: NDArray[np.float32], picture: Picture) -> Heatmap:

@@ -1,19 +1,19 @@
 """The cascade: a cheap first stage answers the photos that it is sure of, and sends on the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fgvc.answers import Reading, Row, StageName, require_finite
+from fgvc.answers import Answer, Reading, Row, StageName, answer, require_finite
 from fgvc.calibration import Judge
 from fgvc.colour import Pixels
 from fgvc.formats import ImageSource
 from fgvc.framing import Frame
 from fgvc.images import Guard, Picture, decode
-from fgvc.manifest import MAIN_GRAPH, SMALL_GRAPH, Manifest
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest
 
 
 class Stage(NamedTuple):
@@ -43,6 +43,7 @@ class Route:
     def __init__(self, manifest: Manifest, judges: Mapping[str, Judge]) -> None:
         """`judges` has one for each graph that is open."""
         self.manifest = manifest
+        self._pair_judge = judges.get(PAIR_GRAPH, Judge())
         self.stages = self.full_only = [Stage("full", MAIN_GRAPH, judges[MAIN_GRAPH])]
         if SMALL_GRAPH in judges:
             first = Stage("small", SMALL_GRAPH, judges[SMALL_GRAPH], manifest.cascade_threshold)
@@ -50,6 +51,21 @@ class Route:
 
     def prepare(self, source: ImageSource, guard: Guard | None = None) -> Prepared:
         return self._inputs(decode(source, self.manifest.preprocessing.frame, guard))
+
+    def pair_answers(
+        self, name: str, alone: Sequence[Reading], pair: Row, top_k: int, explain: bool
+    ) -> list[Answer]:
+        """The paired graph gives the classes. Whether each is unknown, and its map, are its own."""
+        answers = []
+        for reading, output in zip(alone, ("logits", "partner_logits"), strict=True):
+            require_finite(logits := pair[output])
+            together = reading._replace(
+                row={**reading.row, "logits": logits}, temperature=self._pair_judge.temperature
+            )
+            # The map is that of the class which the image has alone.
+            same_class = bool(logits.argmax() == reading.row["logits"].argmax())
+            answers.append(answer(name, self.manifest, together, top_k, explain and same_class))
+        return answers
 
     def as_given(self, pixels: Pixels) -> Prepared:
         """For the main graph's own input, [S,S,3]."""

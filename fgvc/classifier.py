@@ -9,7 +9,7 @@ from typing import Self, TypeGuard, TypeVar, overload
 
 import numpy as np
 
-from fgvc.answers import DEFAULT_TOP_K, Answer, Reading, answer, pair_answers
+from fgvc.answers import DEFAULT_TOP_K, Answer, Reading, answer
 from fgvc.bundle import Bundle
 from fgvc.calibration import Judge, Vector
 from fgvc.cascade import Prepared, Route, Stage
@@ -94,7 +94,7 @@ class Classifier:
             raise BundleError(no_pair_graph(self.name, self.manifest.method))
         alone = [self._read_one(source, self.route.full_only) for source in (image, partner)]
         (row,) = rows(self.runtimes[PAIR_GRAPH].run(*([r.picture.pixels] for r in alone)))
-        return pair_answers(self.name, self.manifest, alone, row, top_k, explain)
+        return self.route.pair_answers(self.name, alone, row, top_k, explain)
 
     def embed(self, images: ImageSource | Iterable[ImageSource]) -> Vector:
         """A unit vector [D], or for a list [N,D]. Always the full model's, never a cascade's."""

@@ -31,8 +31,8 @@ _TRANSPOSED = (5, 6, 7, 8)
 _COPIES_BYTES = 10
 # From this size on, an image of any format shrinks by a whole factor before it is resized.
 _LARGE_PIXELS = 4_000_000
-# A scan's marker, with a length that fits its number of components.
-_SCAN_START = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02)")
+# The start of a scan of one or two components, which in a colour image is one of several.
+_PARTIAL_SCAN = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02)")
 
 
 class Picture(NamedTuple):
@@ -81,9 +81,10 @@ def _read_jpeg(
     content = file.read()
     if guard:
         count = width * height
-        # A file of several scans is held whole, as coefficients, however far it shrinks.
+        # A file of several scans is held whole, as coefficients, however far it shrinks. Only
+        # in a large image is that worth a search.
         streams = count > 4 * _LARGE_PIXELS and not (
-            image.info.get("progressive") or (image.mode != "L" and _SCAN_START.search(content))
+            image.info.get("progressive") or (image.mode != "L" and _PARTIAL_SCAN.search(content))
         )
         held = 0 if streams else FORMATS["JPEG"] * count
         guard(count, held + _COPIES_BYTES * count // reduction**2)

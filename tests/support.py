@@ -123,3 +123,11 @@ def on_loopback_alone(*words):
 
 def held_out_of(run, data):
     return held_out_photos(run.config, run.photos(), data)
+
+
+def relabelled(bundle, folder, labels):
+    """A copy of the bundle in `folder`, with other names for its classes."""
+    shutil.copytree(bundle.folder, folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"labels": labels}))
+    return folder

@@ -38,19 +38,23 @@ class Job(NamedTuple):
 
     def _result(self, outcome: tuple[Found, Answer | ImageError]) -> Result:
         file, answer = outcome
-        path, overlay = printable(file.path), None
-        if not isinstance(answer, ImageError) and self.overlays:
-            try:
-                overlay = printable(
-                    write_overlay(Path(file.path), answer, self.overlays).as_posix()
-                )
-            except ImageError as error:  # It has changed or gone since.
-                answer = error
-        if isinstance(answer, ImageError) and not Path(file.path).parent.exists():
-            # Error rows for all the rest would count as done on resuming.
-            raise FgvcError(f"The folder of {path} is out of reach. Mend that, and add --resume.")
-        if not isinstance(answer, ImageError):
-            return Result(path, answer.model_copy(update={"heatmap": None}), None, overlay)
-        if file.optional and answer.code in ("not_an_image", "empty_image") and not file.problem:
-            return Result(path)
-        return Result(path, None, file.problem or str(answer).removeprefix(f"{file.path}: "))
+        if isinstance(answer, ImageError):
+            return _failure(file, answer)
+        if self.overlays is None:
+            return Result(printable(file.path), answer)
+        try:
+            overlay = write_overlay(Path(file.path), answer, self.overlays)
+        except ImageError as error:  # It has changed or gone since.
+            return _failure(file, error)
+        without_map = answer.model_copy(update={"heatmap": None})
+        return Result(printable(file.path), without_map, overlay=printable(overlay.as_posix()))
+
+
+def _failure(file: Found, error: ImageError) -> Result:
+    path = printable(file.path)
+    if not Path(file.path).parent.exists():
+        # Error rows for all the rest would count as done on resuming.
+        raise FgvcError(f"The folder of {path} is out of reach. Mend that, and add --resume.")
+    if file.optional and error.code in ("not_an_image", "empty_image") and not file.problem:
+        return Result(path)
+    return Result(path, error=file.problem or str(error).removeprefix(f"{file.path}: "))

@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_WRITES = 0.05
 
 
 class JsonLines(logging.Formatter):
-    """A record's `fields`, given through `extra`, become keys of its line."""
+    """A record's `fields`, if it has any, become keys of its line."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from fgvc.answers import Answer, Reading, answer, pair_answers
+from fgvc.answers import Answer, Reading, answer
 from fgvc.cascade import Prepared, Route, Stage
 from fgvc.classifier import Classifier
 from fgvc.colour import Pixels
@@ -122,7 +122,7 @@ class ServedModel:
         # The two travel as one row of a batch, so other requests' images never meet them.
         with self.backlog:
             row = await self._graphs[PAIR_GRAPH](*(reading.picture.pixels for reading in alone))
-        return pair_answers(self.card.name, self.route.manifest, alone, row, top_k, explain)
+        return self.route.pair_answers(self.card.name, alone, row, top_k, explain)
 
     def counted(self, reading: Reading) -> Reading:
         self.metrics.answers[reading.stage].inc()

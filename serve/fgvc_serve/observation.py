@@ -72,7 +72,7 @@ def _record(
             "code": scope.get("fgvc.code"),
         }
         line = f"{method} {route} {status} in {fields['ms']} ms"
-        # Not `logger.log`, which takes as long again to find out who called it.
+        # Not `logger.log`, which walks the stack to find out who called it.
         caught = (type(fault), fault, fault.__traceback__) if fault else None
         record = logging.LogRecord(logger.name, level, "", 0, line, None, caught)
         record.fields = fields

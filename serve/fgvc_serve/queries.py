@@ -1,6 +1,6 @@
 """The query strings, and how they and the uploads are described to OpenAPI.
 
-The routes read both past FastAPI: uploads as a stream, and queries in a tenth of its time.
+The routes read both past FastAPI: uploads as a stream, and each distinct query only once.
 """
 
 from functools import lru_cache

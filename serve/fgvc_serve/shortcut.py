@@ -1,7 +1,7 @@
 """The routes that take images, reached past FastAPI's middleware and dependency solver.
 
-They read their own queries and bodies, so that machinery would only cost each request a twentieth
-of its time. FastAPI still describes them, and answers any other method.
+They read their own queries and bodies, so that machinery would only cost time.
+FastAPI still describes them, and answers any other method.
 """
 
 from fastapi import FastAPI, Request

@@ -19,7 +19,7 @@ from fgvc.folders.cli import classify_command
 from fgvc.folders.finding import Found
 from fgvc.folders.job import Job
 from tests.serve.helpers import wait_until
-from tests.support import photos_in
+from tests.support import photos_in, relabelled
 
 LABELS = ["=1+1", "\x1b[2Jclear", '雀, "small"']
 NAMES = ["a/b/c/deep.jpg", "a/no suffix", 'line\r\nbreak, "quoted".jpg', "=cmd.jpg", "雀.jpg"]
@@ -27,10 +27,7 @@ NAMES = ["a/b/c/deep.jpg", "a/no suffix", 'line\r\nbreak, "quoted".jpg', "=cmd.j
 
 @pytest.fixture(scope="module")
 def bundle(bundle_of, tmp_path_factory):
-    folder = shutil.copytree(bundle_of("racnn").folder, tmp_path_factory.mktemp("odd") / "odd")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"labels": LABELS}))
-    return folder
+    return relabelled(bundle_of("racnn"), tmp_path_factory.mktemp("odd") / "odd", LABELS)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import fgvc
 from fgvc_bench.serving import running_server
-from tests.support import encoded, photos_in
+from tests.support import encoded, photos_in, relabelled
 
 KEY = "page-key"
 LABELS = ["=1+1", "<img src=x onerror=alert(1)>", '雀, "small"']
@@ -21,10 +21,7 @@ LABELS = ["=1+1", "<img src=x onerror=alert(1)>", '雀, "small"']
 
 @pytest.fixture(scope="module")
 def odd_bundle(bundle_of, tmp_path_factory):
-    folder = shutil.copytree(bundle_of("racnn").folder, tmp_path_factory.mktemp("page") / "odd")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"labels": LABELS}))
-    return folder
+    return relabelled(bundle_of("racnn"), tmp_path_factory.mktemp("page") / "odd", LABELS)
 
 
 @pytest.fixture(scope="module")
