@@ -61,6 +61,7 @@ def to_proto(model: onnx_ir.Model) -> onnx.ModelProto:
     ClearMetadataAndDocStringPass()(model)
     proto = onnx_ir.to_proto(model)
     _tidy(proto.graph)
+    _cast_first(proto.graph)
     # The exporter keeps its own opset, silently, when it cannot convert to the one asked for.
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     if opsets != {"": OPSET}:
@@ -87,6 +88,18 @@ def _tidy(graph: onnx.GraphProto) -> None:
                 axis.dim_param = axis.dim_param.replace(traced, "batch")
     for weight in graph.initializer:
         del weight.metadata_props[:]
+
+
+def _cast_first(graph: onnx.GraphProto) -> None:
+    """TensorRT documents uint8 for Cast alone, and a ViT also reads its input's shape."""
+    for image in graph.input:
+        readers = [node for node in graph.node if image.name in node.input]
+        if shapes := [node for node in readers if node.op_type == "Shape"]:
+            cast = next(node for node in readers if node.op_type == "Cast")
+            for node in shapes:
+                node.input[0] = cast.output[0]
+            graph.node.remove(cast)
+            graph.node.insert(0, cast)
 
 
 @contextmanager

@@ -56,6 +56,9 @@ class CpuRuntime(Runtime):
         # Threads that spin while they wait take the cores from decoding and from other graphs.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.intra_op.spin_duration_us", "50")
+        if self.file.path.name not in self.file.bundle.variants(self.file.graph_name, self.name):
+            # As the reference for TensorRT's INT8. Integer kernels could saturate on its 8 bits.
+            settings.add_session_config_entry("session.disable_quant_qdq", "1")
         return onnxruntime.InferenceSession(self.file.path, settings, ["CPUExecutionProvider"])
 
     def _run(self, inputs: Sequence[Images]) -> Outputs:

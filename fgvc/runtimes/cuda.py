@@ -15,6 +15,7 @@ from fgvc.runtimes.gpu import find_gpu
 from fgvc.runtimes.replay import GpuRuntime, Launch
 
 _PROVIDER = "CUDAExecutionProvider"
+_ERRORS, _FATAL = 3, 4
 _FAILURES = (
     RuntimeError,
     native.Fail,
@@ -32,9 +33,8 @@ class CudaRuntime(GpuRuntime):
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "fgvc-cuda"))
         with redirect_stdout(StringIO()) as loader_output:
             onnxruntime.preload_dlls()
-        # It logs an error for each fused convolution that cuDNN lacks, and then runs another plan.
-        # What really fails is raised as well.
-        onnxruntime.set_default_logger_severity(4)
+        # Why a provider is dropped is only ever logged, as an error of the process-wide logger.
+        onnxruntime.set_default_logger_severity(_ERRORS)
         half = self.file.precision == "fp16"
         provider = {
             "device_id": self.gpu.number,
@@ -42,7 +42,8 @@ class CudaRuntime(GpuRuntime):
             "enable_cuda_graph": 1,
             "cudnn_conv_algo_search": "HEURISTIC",
             # Off, convolutions of any type lose the tensor cores. On, FP32 parts are rounded, which
-            # neither the FP32 variant nor a search among near-equal candidates can bear.
+            # neither the FP32 variant nor a search among near-equal candidates can bear. A fallback
+            # plan may use TF32 even so, which is left to the start-up check.
             "use_tf32": int(half and not makes_choices(self.file.graph.outputs)),
         }
         # Tensor cores want channels last. But in that layout ONNX Runtime moves a ViT's arithmetic
@@ -63,10 +64,13 @@ class CudaRuntime(GpuRuntime):
                 "ONNX Runtime could not load CUDA 13 and cuDNN 9, and would have run on the CPU. "
                 f"Run {install_command('gpu')}. {loader_output.getvalue()}".strip()
             )
+        # From now on it would log each fused convolution that cuDNN lacks, and run another plan.
+        # What really fails is raised as well.
+        onnxruntime.set_default_logger_severity(_FATAL)
 
     def _open(self, provider: dict[str, object]) -> onnxruntime.InferenceSession:
         options = session_options()
-        options.log_severity_level = 4
+        options.log_severity_level = _FATAL
         return onnxruntime.InferenceSession(
             self.file.path, options, [(_PROVIDER, provider)], enable_fallback=0
         )

@@ -37,12 +37,12 @@ OPERATORS = {
     **_taking(
         NUMBERS | BOOLS,
         """Concat Constant ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity
-        OneHot Reshape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""",
+        OneHot Reshape Shape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""",
     ),
     "QuantizeLinear": FLOATS,
     "DequantizeLinear": {TensorProto.INT8},
     **_taking(BOOLS, "And Not Or Xor"),
-    **_taking(NUMBERS | BOOLS | {TensorProto.UINT8}, "Cast Shape"),
+    "Cast": NUMBERS | BOOLS | {TensorProto.UINT8},
 }
 
 # Operator -> attribute -> the values allowed, where it is given.

@@ -13,6 +13,7 @@ import fgvc
 from fgvc.probes import probe_images
 from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.cpu import CpuRuntime
 from fgvc_export import exporting
 from fgvc_export.exporting import Formats, export
 from fgvc_export.int8 import write_int8
@@ -23,6 +24,8 @@ from fgvc_export.writers import example_inputs
 from fgvc_train.methods import METHODS
 from tests.export.tensorrt_limits import faults
 from tests.support import FAMILIES, SIZE, build, disturb, held_out_of
+
+DISTINCT = [name for name in METHODS if name != "baseline"]  # It ships DCL's graph.
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +65,7 @@ def test_a_wide_stem_equals_its_convolution(kernel, padding, side):
     torch.testing.assert_close(WideStem(stem)(images), stem(images), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", DISTINCT)
 def test_int8_stays_close_to_fp32_whatever_the_batch(method, run_of, int8_of):
     folder, pixels = int8_of(method).folder, held_out_of(run_of(method), None).pixels
     fp32, int8 = (fgvc.load(folder, runtime="cpu", variant=v).runtime for v in ("fp32", "auto"))
@@ -77,7 +80,7 @@ def test_int8_stays_close_to_fp32_whatever_the_batch(method, run_of, int8_of):
         np.testing.assert_allclose(actual["boxes"], expected["boxes"], atol=1e-5)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", DISTINCT)
 def test_weights_have_seven_bits_so_that_no_cpu_saturates(method, int8_of):
     weights = integer_weights(int8_of(method).folder / "model.int8.onnx")
     assert sum(values.size for values in weights.values()) > 100_000
@@ -124,3 +127,18 @@ def test_a_drop_above_the_budget_is_refused(learned_run, tmp_path, monkeypatch):
     with pytest.raises(fgvc.VerificationError, match=r"loses \d\d\.\d points.*--max-drop is 1"):
         export(learned_run, tmp_path / "out", Formats(int8=True))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_reference_for_an_int8_engine_uses_no_integer_kernel(int8_of, monkeypatch):
+    """A file that is not listed for the CPU, as TensorRT's is not, has weights of 8 bits."""
+    bundle = int8_of("dcl")
+    file = bundle.graph_file("model", "cpu", "int8")
+    pixels = probe_images(1, SIZE, SIZE)
+    fused = CpuRuntime(file, RuntimeOptions())
+    monkeypatch.setattr(type(bundle), "variants", lambda *_: {})
+    plain = CpuRuntime(file, RuntimeOptions())
+    options = [runtime._all_cores.get_session_options() for runtime in (fused, plain)]
+    with pytest.raises(RuntimeError):
+        options[0].get_session_config_entry("session.disable_quant_qdq")
+    assert options[1].get_session_config_entry("session.disable_quant_qdq") == "1"
+    assert relative_error(*(r.run(pixels)["embedding"] for r in (plain, fused))) < 0.05

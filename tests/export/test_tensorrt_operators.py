@@ -85,6 +85,7 @@ def test_another_opset_is_a_fault(opset):
         ('y = Resize<mode="linear", antialias=1>(x, "", twice)', "Resize has antialias=1"),
         ('y = Resize<mode="cubic">(x, "", twice)', "Resize has mode=cubic"),
         ("y = Transpose<perm=[0,3,1,2]>(image)", "Transpose cannot take UINT8"),
+        ("y = Shape(image)", "Shape cannot take UINT8"),
         ("y = Cast<to=6>(image)", "Cast turns uint8 into INT32"),
         ("y = Cast<to=2>(x)", "Cast makes uint8"),
         ("y = Cast<to=11>(x)", "'y' is float64"),
