@@ -10,7 +10,7 @@ import numpy as np
 
 from fgvc.agreement import Outputs
 from fgvc.bundle import Bundle
-from fgvc.calibration import CLASS_MEANS_FILE, Vector
+from fgvc.calibration import CLASS_MEANS_FILE
 from fgvc.cascade import shrink
 from fgvc.colour import Pixels
 from fgvc.files import sha256
@@ -22,7 +22,7 @@ from fgvc.progress import progress_bar
 from fgvc.runtimes import Runtime, open_runtime, unavailable
 from fgvc.runtimes.base import RuntimeOptions, concatenate
 from fgvc_export.fitting import Labels, class_means, class_sums, fit_familiarity, fit_temperature
-from fgvc_export.heldout import HeldOut
+from fgvc_export.heldout import HeldOut, example_photos
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import class_numbers
 
@@ -42,13 +42,14 @@ def obstacle(held_out: HeldOut) -> str | None:
     return f"there are only {count} held-out photos" if count < _FEWEST_PHOTOS else None
 
 
-def calibrated(bundle: Bundle, held_out: HeldOut, examples: PhotoSet) -> Manifest:
-    """The bundle's manifest with its calibrations. The class means are those of `examples`."""
+def calibrated(bundle: Bundle, held_out: HeldOut, learnt: PhotoSet) -> Manifest:
+    """The bundle's manifest with its calibrations. The class means are from `learnt`'s photos."""
     manifest, photos = bundle.manifest, held_out.photos
     if cause := obstacle(held_out):
         logger.warning(f'It stays uncalibrated and never says "unknown", as {cause}. {_REMEDY}')
         return manifest
     labels, classes = _labels(photos.photos, manifest), len(manifest.labels)
+    examples = example_photos(learnt, photos.root)
     # Without examples of every class, the held-out photos stand in for them, two or more of each.
     own = len({photo.label for photo in examples.photos}) < classes
     has_means = not own or np.bincount(labels, minlength=classes).min() >= 2
@@ -56,11 +57,18 @@ def calibrated(bundle: Bundle, held_out: HeldOut, examples: PhotoSet) -> Manifes
         runtimes = [stack.enter_context(closing(runtime)) for runtime in _open_all(bundle)]
         singles = [runtime for runtime in runtimes if runtime.file.graph_name != PAIR_GRAPH]
         exact = [runtime for runtime in singles if runtime.file.precision == "fp32"]
-        sums = _class_sums(exact, photos if own else examples, manifest) if has_means else {}
+        found = _outputs(singles, photos, manifest)
+        sums = {}
+        if has_means:
+            typical = found if own else _outputs(exact, examples, manifest)
+            theirs = labels if own else _labels(examples.photos, manifest)
+            sums = {
+                r.file.graph_name: class_sums(typical[r]["embedding"], theirs, classes)
+                for r in exact
+            }
         calibrations = []
-        for runtime in singles:
+        for runtime, outputs in found.items():
             graph, precision = runtime.file.graph_name, runtime.file.precision
-            outputs = concatenate([_run(runtime, b) for b in _batches(photos, manifest)])
             scale = fit_familiarity(outputs, sums[graph], labels if own else None) if sums else None
             temperature = fit_temperature(outputs["logits"], labels)
             calibrations.append(
@@ -112,18 +120,14 @@ def _labels(photos: Sequence[Photo], manifest: Manifest) -> Labels:
     return np.array(class_numbers(photos, manifest.labels))
 
 
-def _run(runtime: Runtime, images: list[Pixels]) -> Outputs:
-    return runtime.run([shrink(image, runtime.file.graph.size) for image in images])
-
-
-def _class_sums(runtimes: list[Runtime], photos: PhotoSet, manifest: Manifest) -> dict[str, Vector]:
-    """By graph."""
-    sums, labels = {}, _labels(photos.photos, manifest)
-    for runtime in runtimes:
-        parts = [_run(runtime, batch)["embedding"] for batch in _batches(photos, manifest)]
-        total = class_sums(np.concatenate(parts), labels, len(manifest.labels))
-        sums[runtime.file.graph_name] = total
-    return sums
+def _outputs(
+    runtimes: Sequence[Runtime], photos: PhotoSet, manifest: Manifest
+) -> dict[Runtime, Outputs]:
+    parts: dict[Runtime, list[Outputs]] = {runtime: [] for runtime in runtimes}
+    for batch in _batches(photos, manifest):
+        for runtime in runtimes:
+            parts[runtime].append(runtime.run([shrink(x, runtime.file.graph.size) for x in batch]))
+    return {runtime: concatenate(outputs) for runtime, outputs in parts.items()}
 
 
 def _of_pairs(runtime: Runtime, photos: PhotoSet, manifest: Manifest) -> Calibration:

@@ -26,7 +26,7 @@ from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_export.budget import judge
 from fgvc_export.calibration import calibrated, obstacle
-from fgvc_export.heldout import example_photos, held_out_photos, held_out_views
+from fgvc_export.heldout import held_out_photos, held_out_views
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
@@ -121,7 +121,7 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
             )
         ]
         write_trained_on(folder, own)
-        manifest = calibrated(bundle, held_out, example_photos(own, held_out.photos.root))
+        manifest = calibrated(bundle, held_out, own)
         bundle = Bundle(folder, manifest)
         findings: dict[str, object] = {}
         if formats.int8 or formats.cascade:
