@@ -79,7 +79,11 @@ def cascade(run_of, birds, tmp_path_factory):
     """RA-CNN's, added to a finished run. Its threshold is moved to where it splits the photos."""
     folder = tmp_path_factory.mktemp("cascade")
     shutil.copytree(run_of("racnn").folder, folder / "run")
-    run = train(replace(tiny_request("racnn", birds, folder / "run"), resume=True, cascade=True))
+    request = tiny_request("racnn", birds, folder / "run", changes={"first_stage_epochs": 1})
+    run = train(replace(request, resume=True, cascade=True))
+    assert len(json.loads((folder / "run/small" / run.history_file.name).read_text())) == 1
+    with pytest.raises(RunError, match="first_stage_epochs was 1"):
+        train(replace(request, resume=True, changes={"first_stage_epochs": 3}))
     assert run.weights_file.read_bytes() == run_of("racnn").weights_file.read_bytes()
     bundle = export(run, folder / "racnn", Formats(int8=True, cascade=True, max_drop=100))
     photos, frame = photos_in(birds / "test"), bundle.manifest.preprocessing.frame

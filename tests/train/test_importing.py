@@ -80,6 +80,11 @@ def test_dcl(imported, layout, outputs, votes, wrap):
     assert (run.config.recipe.resize, run.config.recipe.crop_fraction) == ("squash", 448 / 512)
 
 
+def test_a_setting_that_would_add_random_weights_is_refused(imported):
+    with pytest.raises(FgvcError, match="decides adversary_per_class"):
+        imported({}, "cub", adversary_per_class=True)
+
+
 def crossx(outputs, pool=torch.amax, merges=True):
     network, tensors = resnet(), resnet().state_dict()
 

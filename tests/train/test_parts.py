@@ -132,3 +132,11 @@ def test_boxes_are_clipped_to_the_photo_and_one_outside_it_is_reported(folders):
     assert photos.skipped == (
         ("Wren/0.png", "Only its box of 'tail', which lies outside the photo."),
     )
+
+
+@pytest.mark.parametrize("first", ["Wren/0.png", "Wren/2.png"])
+def test_a_list_of_some_photos_takes_only_their_boxes(folders, first):
+    (folders / "parts.csv").write_text(PLAIN)
+    (folders / "test.csv").write_text(f"path,label\n{first},Wren\nRé/0.png,Ré\n")
+    expected = {path: parts for path, parts in MARKED.items() if path == first}
+    assert marked(find_photos(folders / "test.csv")) == expected

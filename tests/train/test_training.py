@@ -29,9 +29,10 @@ from tests.support import FAMILIES, build, command, encoded, tiny_request, valid
 
 
 @pytest.mark.parametrize("method", ["baseline", "dcl"])
-def test_it_learns_and_the_stored_model_is_the_trained_one(method, birds, tmp_path):
+def test_it_learns_and_the_stored_model_is_the_trained_one(method, learned_run, birds, tmp_path):
     changes = {"epochs": 25, "lr": 3e-3, "head_lr_factor": 1}
-    run = train(tiny_request(method, birds, tmp_path, size=64, changes=changes, device="auto"))
+    request = tiny_request(method, birds, tmp_path, size=64, changes=changes, device="auto")
+    run = learned_run if method == "baseline" else train(request)
     model = run.load_model()
     feed = Feed(run.photos(), run.config, model.normalise, choose_device("cpu"))
     assert accuracies(model, feed.plain("val"))["top1"] == validation_top1(run)
@@ -181,7 +182,7 @@ def test_running_out_of_gpu_memory_names_the_flag_that_helps(birds, tmp_path, mo
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("backbone", FAMILIES[1:])
-def test_every_phase_learns_on_a_convnext_and_a_vit_with_their_own_recipe(
+def test_each_method_trains_only_the_later_half_of_a_pretrained_convnext_or_vit(
     method, backbone, birds, tmp_path
 ):
     save_tensors(tmp_path / "start.safetensors", create_backbone(backbone, 64).network.state_dict())

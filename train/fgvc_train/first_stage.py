@@ -5,11 +5,14 @@ run's `small/` folder, and can be added to a run that has already finished.
 """
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet
 from fgvc_train.errors import RunError
 from fgvc_train.feed import Batch
@@ -17,6 +20,7 @@ from fgvc_train.linear import spread_of
 from fgvc_train.loop import Trainer
 from fgvc_train.methods.base import Method, Tensors
 from fgvc_train.methods.baseline import Baseline
+from fgvc_train.request import resolve_settings
 from fgvc_train.run import Run
 from fgvc_train.tensors import load_tensors
 from fgvc_train.workplace import Workplace
@@ -88,6 +92,15 @@ def load_first_stage(run: Run, teacher: Method) -> FirstStage:
     model = FirstStage(teacher)
     model.load_state_dict(load_tensors(weights)[0])
     return model.eval().requires_grad_(False)
+
+
+def with_length(run: Run, changes: Mapping[str, Any]) -> RunConfig:
+    """The run's configuration. Until its first stage begins, that stage's length may change."""
+    config, key = run.config, "first_stage_epochs"
+    if key not in changes or _first_stage_run(run).folder.exists():
+        return config
+    recipe, _ = resolve_settings(config.method, config.recipe.model_dump(), {key: changes[key]})
+    return config.model_copy(update={"recipe": recipe})
 
 
 def _first_stage_run(run: Run) -> Run:

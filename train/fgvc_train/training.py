@@ -14,7 +14,7 @@ from fgvc_train.data import PhotoSet, prepare_photos, reopen_photos
 from fgvc_train.data.findings import report_photos, some
 from fgvc_train.device import choose_device
 from fgvc_train.errors import RunError, SettingsError
-from fgvc_train.first_stage import train_first_stage
+from fgvc_train.first_stage import train_first_stage, with_length
 from fgvc_train.loop import Trainer
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class, method_name
 from fgvc_train.methods.base import Method
@@ -132,7 +132,7 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
 
 def _reopen(request: TrainingRequest, stage: Stage) -> _Start:
     run, unbegun = Run.open(request.out), stage == Stage.CONFIGURED
-    config = run.config
+    config = with_length(run, request.changes)
     require_same_settings(request, config, needs_origin=unbegun)
     photos = reopen_photos(request.data, run.photos(), config.cache)
     if unbegun:

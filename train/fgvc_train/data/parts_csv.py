@@ -31,9 +31,13 @@ def with_listed_parts(root: Path, photos: tuple[Photo, ...], data: Path) -> tupl
 
     parts: dict[str, dict[str, Box]] = defaultdict(dict)
     names: set[str] = set()
+    is_empty = True
     for row in read_rows(files[-1], ("path", "part", *_CORNERS)):
         if not any(row.cells[corner] for corner in _CORNERS):
             continue  # The part is hidden in this photo.
+        is_empty, listed = False, row.path("path")
+        if data.is_file() and _folded(listed) not in spellings and (root / listed).is_file():
+            continue  # Of another list beside this one, such as train.csv beside test.csv.
         path, name = _photo_path(row, root, spellings), _folded(row.cells["part"])
         if not name:
             raise row.error("the part has no name. Give it one, such as head.")
@@ -46,7 +50,7 @@ def with_listed_parts(root: Path, photos: tuple[Photo, ...], data: Path) -> tupl
                 f"Check its spelling, or keep at most {MOST_PARTS} parts."
             )
         parts[path][name] = _box(row)
-    if not names:
+    if is_empty:
         raise DataError(f"{files[-1]} lists no box. Add a row for each, or remove the file.")
     return tuple(photo.model_copy(update={"parts": parts[photo.path]}) for photo in photos)
 

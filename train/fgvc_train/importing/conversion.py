@@ -9,6 +9,7 @@ from fgvc.files import sha256
 from fgvc_train.backbone import create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet
+from fgvc_train.errors import SettingsError
 from fgvc_train.importing.foreign import Foreign
 from fgvc_train.importing.labels import benchmark_labels, listed_labels
 from fgvc_train.importing.layouts import recognise
@@ -20,6 +21,9 @@ from fgvc_train.tensors import save_tensors
 
 logger = logging.getLogger(__name__)
 
+# Any other setting could add layers, which would keep their random weights.
+_CHANGEABLE = ("middle_pool", "resize", "crop_fraction")
+
 
 def import_checkpoint(
     checkpoint: Path,
@@ -29,6 +33,11 @@ def import_checkpoint(
     changes: Mapping[str, Any],
 ) -> Run:
     """`classes` is a benchmark set's name, or a file of labels."""
+    if others := changes.keys() - set(_CHANGEABLE):
+        raise SettingsError(
+            f"The checkpoint decides {', '.join(sorted(others))}, or it does not apply. --set "
+            f"takes {', '.join(_CHANGEABLE)}."
+        )
     file = Foreign(checkpoint)
     file.source = source or file.source
     layout = recognise(file, classes if isinstance(classes, str) else None, changes)

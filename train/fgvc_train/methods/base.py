@@ -127,8 +127,9 @@ class Method(nn.Module, ABC):
         batch_size, least = self.config.recipe.batch_size, 2 * self.group_size
         if batch_size < least * count:
             raise SettingsError(
-                f"A batch of {batch_size} cannot be cut into {count} passes, as this method "
-                f"needs {least} photos in each. Raise --batch-size, or lower --accumulate."
+                f"A batch of {batch_size} is too small: this method needs {least} photos in each "
+                f"pass. Use --batch-size {least * count} or more"
+                + (", or lower --accumulate." if count > 1 else ".")
             )
 
     def note_sampling(self, labels: Tensor) -> None:

@@ -24,7 +24,6 @@ from torch.nn import functional as F
 from fgvc.files import Record
 from fgvc_train.backbone import Backbone, Features
 from fgvc_train.config import RunConfig
-from fgvc_train.errors import SettingsError
 from fgvc_train.feed import Batch
 from fgvc_train.methods.base import Method, Tensors, set_linear
 from fgvc_train.methods.plain import heat_map
@@ -112,11 +111,6 @@ class Pci(Method):
 
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__(config, backbone)
-        if config.recipe.batch_size < 4:
-            raise SettingsError(
-                f"PCI needs two photos each of two classes in a batch, which a batch size of "
-                f"{config.recipe.batch_size} cannot hold. Use --batch-size 4 or more."
-            )
         self.settings = PciSettings.model_validate(config.settings)
         self.interaction = Interaction(backbone.stage_widths[self.settings.stage])
         self.head = nn.Linear(backbone.width, len(config.labels))
