@@ -14,7 +14,7 @@ from tests.support import command
         ("train", ["--method", "dcl", "--data", "."], "torch", "train"),
         ("export", ["--method", "dcl"], "onnx", "export,cpu"),
         ("serve", ["bundle"], "uvicorn", "serve,cpu"),
-        ("bench", ["latency"], "scipy", "bench,cpu"),
+        ("bench", ["latency"], "torch", "bench,cpu"),
     ],
 )
 def test_a_missing_extra_names_the_install_command(stage, arguments, missing, extras):

@@ -14,7 +14,6 @@ from fgvc.bundle import Bundle
 from fgvc.framing import Preprocessing
 from fgvc.images import decode
 from fgvc.machine import usable_cores
-from fgvc.manifest import MAIN_GRAPH
 from fgvc.probes import probe_images
 
 
@@ -34,15 +33,17 @@ def bare_model(bundle: Bundle, runtime: str, variant: str) -> Iterator[Callable[
                     )
                 )
             return
-    # ONNX Runtime itself, with none of our code or settings, at the better of two batch sizes.
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = usable_cores()
-    path = bundle.graph_file(MAIN_GRAPH, runtime, variant).path
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    yield lambda seconds: max(
-        len(batch) * _calls_per_second(partial(session.run, None, {"image": batch}), seconds / 2)
-        for batch in (images[:1], images)
-    )
+        # ONNX Runtime with none of our code or settings, at two batch sizes.
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = usable_cores()
+        path = loaded.file.path
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        calls = [(len(x), partial(session.run, None, {"image": x})) for x in (images[:1], images)]
+        if variant == "int8":  # Our session for each core beats one for all.
+            calls.append((len(images), partial(loaded.run, images)))
+        yield lambda seconds: max(
+            count * _calls_per_second(call, seconds / len(calls)) for count, call in calls
+        )
 
 
 def decoding_rate(

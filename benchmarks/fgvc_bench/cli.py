@@ -213,7 +213,7 @@ def methods(
 def training(
     backbone: Backbone = PAPER_BACKBONE,
     size: Size = PAPER_SIZE,
-    photos: Annotated[int, Option(min=32, help="In an epoch.")] = 128,
+    photos: Annotated[int, Option(min=32, help="In an epoch; on a GPU, 2,048 or more.")] = 128,
     files: Annotated[int, Option(min=0, help="The most to scan; 0 leaves that out.")] = 200_000,
     rounds: Rounds = 3,
     out: Reports = REPORTS,

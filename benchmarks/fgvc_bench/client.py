@@ -5,8 +5,7 @@ import multiprocessing
 import random
 import re
 import time
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
@@ -16,21 +15,20 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from fgvc.answers import Answer
 from fgvc.errors import FgvcError
 from fgvc.machine import usable_cores
+from fgvc.parallel import map_ahead
 from fgvc_serve.listening import run_loop
 
 _WARM_UP_SECONDS = 1.0
+_AT_ONCE = 8
 _CORES_PER_CLIENT = 6
 _MOST_CONNECTIONS = 900
 _REQUEST = (
     b"POST /classify HTTP/1.1\r\nHost: %s\r\nContent-Type: application/octet-stream\r\n"
     b"Content-Length: %d\r\n\r\n%s"
 )
-warnings.filterwarnings("ignore", "Sending a large body directly")
 
 
 class Traffic(NamedTuple):
@@ -45,25 +43,31 @@ class Reply(NamedTuple):
     seconds: float  # since its request was due
 
 
-def classify_all(url: str, photos: Sequence[bytes | Path]) -> list[Answer]:
+def fetch(url: str, route: str, body: bytes | None = None) -> tuple[int, bytes]:
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=120)) as connection:
+        connection.request("GET" if body is None else "POST", route, body)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def status_of(url: str, route: str, body: bytes | None = None) -> int:
+    return fetch(url, route, body)[0]
+
+
+def classify_all(url: str, photos: Iterable[bytes | Path]) -> list[Answer]:
     """Post each photo as a raw body, a few at a time."""
 
-    async def post_all() -> list[Answer]:
-        turn = asyncio.Semaphore(8)
+    def post(photo: bytes | Path) -> Answer:
+        name, body = (photo, photo.read_bytes()) if isinstance(photo, Path) else ("a photo", photo)
+        try:
+            status, answer = fetch(url, "/classify", body)
+        except ConnectionError as error:
+            raise FgvcError(f"The server hung up on {name}, which may be too large.") from error
+        if status != 200:
+            raise FgvcError(f"The server refused {name}: {answer.decode()}")
+        return Answer.model_validate_json(answer)
 
-        async def post(photo: bytes | Path) -> Answer:
-            async with turn:
-                body = photo.read_bytes() if isinstance(photo, Path) else photo
-                async with session.post(f"{url}/classify", data=body) as response:
-                    if not response.ok:
-                        name = photo if isinstance(photo, Path) else "a photo"
-                        raise FgvcError(f"The server refused {name}: {await response.text()}")
-                    return Answer.model_validate_json(await response.read())
-
-        async with aiohttp.ClientSession() as session:
-            return await asyncio.gather(*map(post, photos))
-
-    return asyncio.run(post_all())
+    return list(map_ahead(post, photos, _AT_ONCE, _AT_ONCE))
 
 
 def client_processes() -> int:
@@ -161,12 +165,6 @@ def arrive(
 
     run_loop(drive())
     return replies
-
-
-def status_of(url: str, route: str, body: bytes | None = None) -> int:
-    with closing(HTTPConnection(urlsplit(url).netloc, timeout=120)) as connection:
-        connection.request("GET" if body is None else "POST", route, body)
-        return connection.getresponse().status
 
 
 def _requests(url: str, bodies: Sequence[bytes]) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from fgvc_bench.client import classify_all
 from fgvc_bench.drawn import draw_birds
 from fgvc_bench.report import publish
 from fgvc_bench.serving import running_server
-from fgvc_bench.subjects import Target
+from fgvc_bench.subjects import Target, formats_for
 from fgvc_export.exporting import Formats, export
 from fgvc_serve.listening import bind
 from fgvc_train.request import TrainingRequest
@@ -67,7 +67,7 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
     with fgvc.load(bundle.folder) as classifier:
         target = Target(classifier.runtime.name, classifier.runtime.file.precision)
     with TemporaryDirectory() as scratch:
-        needed = Formats(fp16=target.variant == "fp16")
+        needed = formats_for([target])
         rivals = overhead.make_rivals(Path(scratch), BACKBONE, run.config.size, needed)
         sections = [
             overhead.compare_structure(rivals),

@@ -79,12 +79,6 @@ def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
         f"Training ran on {choose_device('cuda')}, for a few steps from random weights.",
         *(f"Not tried: {reason}" for reason in reasons.values() if reason),
     ]
-    return prove(folder, runtimes, backbone, size, seconds, notes)
-
-
-def prove(
-    folder: Path, runtimes: list[str], backbone: str, size: int, seconds: float, notes: list[str]
-) -> Proof:
     with ThreadPoolExecutor(_export_slots()) as pool, ExitStack() as cleanup:
         steps = _Steps(seconds, cleanup)
         sections = list(filter(None, _measure(steps, pool, folder, runtimes, backbone, size)))

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import litserve
 import torch
 from fastapi import Body
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 
 from fgvc.answers import DEFAULT_TOP_K
@@ -50,6 +50,7 @@ class Peer(Record):
             image = Image.open(io.BytesIO(content))
             if self.draft:
                 image.draft("RGB", (side, side))
+            ImageOps.exif_transpose(image, in_place=True)
             tensor: torch.Tensor = steps(image.convert("RGB"))
             return tensor
 

@@ -4,14 +4,18 @@ import json
 import logging
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
-from urllib.request import ProxyHandler, build_opener
 
 from fgvc.bundle import Bundle
 from fgvc.machine import usable_cores
 from fgvc_bench import waiting
 from fgvc_bench.ceilings import bare_model, decoding_rate
-from fgvc_bench.client import client_processes, generate_arrivals, generate_load, process_pool
+from fgvc_bench.client import (
+    client_processes,
+    fetch,
+    generate_arrivals,
+    generate_load,
+    process_pool,
+)
 from fgvc_bench.report import Chart, Section
 from fgvc_bench.serving import running_server
 from fgvc_bench.timing import percentiles
@@ -39,7 +43,7 @@ def measure_load(
         for workers in worker_counts:
             flags = ["--runtime", runtime, *(["--workers", workers] if workers else [])]
             with running_server(bundle.folder, *flags) as server:
-                card = _default_model(server.url)
+                card = json.loads(fetch(server.url, "/models")[1])["models"][0]
                 logger.info("Loading %d worker(s) on %s", server.workers, card["runtime"])
                 connections = 4 * max(card["max_batch"], 2)
                 with bare_model(bundle, card["runtime"], card["variant"]) as bare_rate:
@@ -118,9 +122,3 @@ def measure_feeding(
         f"cores decode {decoding:,.0f}/s when they do nothing else. The load generator shares them."
     )
     return Section(title="Feeding a model that only waits", notes=[note], rows=rows)
-
-
-def _default_model(url: str) -> dict[str, Any]:
-    with build_opener(ProxyHandler({})).open(f"{url}/models") as response:
-        card: dict[str, Any] = json.load(response)["models"][0]
-    return card

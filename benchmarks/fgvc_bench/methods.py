@@ -95,7 +95,7 @@ def _finish(method: str, budget: Budget, folder: Path) -> tuple[Bundle, Scores]:
         if scores.weights_sha256 == bundle.manifest.weights_sha256 == sha256(run.weights_file):
             return bundle, scores
     # No budget: the table is to show what INT8 costs, however much that is.
-    bundle = export(run, out, Formats(fp16=True, int8=True, max_drop=100))
+    bundle = export(run, out, Formats(fp16=float_variant() == "fp16", int8=True, max_drop=100))
     write_record(stored, scores := score(run, bundle))
     return bundle, scores
 
@@ -117,7 +117,7 @@ def _variants(scores: Mapping[str, Scores], times: Times) -> Section:
         rows.append(
             {
                 "Method": method,
-                "Variant": variant,
+                "Variant": result.variant if variant == "fp32" else variant,
                 "Top-1 %": 100 * float(correct.mean()),
                 "Against float (95 %)": None
                 if variant == "fp32"
@@ -127,7 +127,7 @@ def _variants(scores: Mapping[str, Scores], times: Times) -> Section:
         )
     return Section(
         title="Accuracy against speed",
-        notes=["One image at a time, on the CPU."],
+        notes=["Speed is for one image at a time on the CPU, in FP32 or INT8."],
         rows=rows,
         chart=Chart(kind="lines", x="Images/s", y="Top-1 %", label="Method", note="Variant"),
     )
@@ -155,10 +155,11 @@ def _overview(
                 ),
             }
         )
+    variants = " and ".join(sorted({result.variant for result in scores.values()}))
     return Section(
         title=f"Methods: {budget.backbone} at {budget.size} px, {budget.epochs} epochs",
         notes=[
-            f"One run each, scored on {len(yardstick)} test photos, in {float_variant()}. "
+            f"One run each, scored on {len(yardstick)} test photos, in {variants}. "
             "Times are of FP32 on the CPU. "
             "The interval covers the choice of test photos, not that of the training seed."
         ],

@@ -71,6 +71,8 @@ class Race:
             raise FgvcError(f"{bundle.folder} was not exported from {run.folder}.")
         photos, config = run.photos(), run.config
         unseen = photos.split("test") or photos.split("val")
+        if not unseen:
+            raise FgvcError(f"The run in {run.folder} has no photos. Use one from fgvc-train.")
         # Shuffled, since how many photos go on to the full model differs between classes.
         unseen = [unseen[i] for i in np.random.default_rng(0).permutation(len(unseen))]
         contenders = [fgvc_server("fgvc", bundle)]

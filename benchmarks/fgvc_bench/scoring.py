@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 import fgvc
 from fgvc.answers import Answer
@@ -29,6 +33,7 @@ PARTNER_DRAWS = 10
 
 class Scores(Record):
     weights_sha256: str  # of what was scored
+    variant: str = "fp32"  # of all but `int8_correct`
     correct: tuple[bool, ...]  # over HTTP, for each test photo
     own: dict[str, float]  # the training model's top-1, and each branch's
     regions: list[dict[str, Any]]
@@ -48,22 +53,32 @@ def are_correct(answers: Sequence[Answer], labels: Sequence[str]) -> NDArray[np.
 def score(run: Run, bundle: Bundle) -> Scores:
     photos = run.photos()
     test = photos.split("test")
-    paths = [photos.root / photo.path for photo in test]
+    upload = partial(_upload, photos)
     with running_server(bundle.folder, "--variant", float_variant()) as server:
-        answers = classify_all(server.url, paths)
+        answers = classify_all(server.url, map(upload, test))
     with fgvc.load(bundle.folder, runtime="cpu", variant="int8") as classifier:
-        int8_answers = classifier.classify(paths)
+        int8_answers = classifier.classify(map(photos.source, test))
     labels = [photo.label for photo in test]
     device = choose_device()
     model = run.load_model().to(device.place)
     return Scores(
         weights_sha256=bundle.manifest.weights_sha256,
+        variant=float_variant(),
         correct=tuple(are_correct(answers, labels).tolist()),
         int8_correct=tuple(are_correct(int8_answers, labels).tolist()),
         own=accuracies(model, Feed(photos, run.config, model.normalise, device).plain("test")),
         regions=_score_regions(photos, answers, bundle),
         pairs=_score_pairs(photos, bundle) if PAIR_GRAPH in bundle.manifest.graphs else {},
     )
+
+
+def _upload(photos: PhotoSet, photo: Photo) -> Path | bytes:
+    """As the training model sees it, without a data set's banner."""
+    source = photos.source(photo)
+    if not isinstance(source, np.ndarray):
+        return photos.root / photo.path
+    Image.fromarray(source).save(file := BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _score_regions(
@@ -115,7 +130,7 @@ def _score_pairs(photos: PhotoSet, bundle: Bundle) -> dict[str, float]:
     """Partners are drawn without labels or list order, except in the separate two-photo task."""
     test, random = photos.split("test"), np.random.default_rng(0)
     frame = bundle.manifest.preprocessing.frame
-    pixels = [decode(photos.root / photo.path, frame).pixels for photo in test]
+    pixels = [decode(photos.source(photo), frame).pixels for photo in test]
     labels = np.array(class_numbers(test, bundle.manifest.labels))
 
     def top1(

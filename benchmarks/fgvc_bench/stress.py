@@ -41,7 +41,9 @@ def measure_overload(
         saturate = partial(
             generate_load, pool, client_processes(), server.url, bodies, _CONNECTIONS
         )
-        before = saturate(seconds / 2).per_second
+        before, _, failures = saturate(seconds / 2)
+        if failures:
+            raise FgvcError("This model is too slow for so short a round. Use more --seconds.")
         for _ in range(rounds):
             begin, count = time.time() + 1, round(_OVERLOAD * before * seconds)
             flood, probes = pool.submit(arrive, server.url, bodies, count, begin, seconds), []
@@ -59,7 +61,7 @@ def measure_overload(
                     "Sent/s": count / seconds,
                     "Answered/s": rate,
                     "% of capacity": 100 * rate / capacity,
-                    **percentiles([reply.seconds for reply in answered], 99),
+                    **(percentiles([reply.seconds for reply in answered], 99) if answered else {}),
                     "Refused": len(refused),
                     "Refusal, median ms": 1000 * median(refused or [0]),
                     "Other errors": len(replies) - len(answered) - len(refused),

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from itertools import cycle
+from math import ceil
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -25,12 +26,15 @@ from fgvc_train.tensors import save_tensors
 from fgvc_train.training import train
 
 _BATCH = 16
+_FEWEST_BATCHES_ON_GPU = 128
 _SIZES = {"500 x 375": (500, 375), "12 MP": (4000, 3000)}
 _LONGEST_PEER_SECONDS = 15
 
 
 def race_training(scratch: Path, backbone: str, size: int, photos: int, rounds: int) -> Section:
     device, rows, weights = choose_device(), [], scratch / "start.safetensors"
+    # Whole batches. Loaders work ahead, so an epoch must be far longer than their queues.
+    photos = _BATCH * max(ceil(photos / _BATCH), _FEWEST_BATCHES_ON_GPU if device.is_gpu else 1)
     save_tensors(weights, lively_weights(backbone, size))
     for name, shape in _SIZES.items():
         data = _write_photos(scratch / name, generated_uploads(*shape, count=4), photos)
@@ -56,7 +60,8 @@ def race_training(scratch: Path, backbone: str, size: int, photos: int, rounds: 
     note = (
         f"On {device}, in batches of {_BATCH}, over {rounds} alternating round(s). Both train "
         "every layer with fused AdamW in channels-last, with the same autocast and loaders. "
-        f"fgvc's time is its second epoch of {photos} photos, with validation and any checkpoint."
+        f"fgvc's time is its second epoch of {photos} photos, with validation and any checkpoint. "
+        "Filling its cache, which decodes each photo once before training, is not timed."
     )
     chart = Chart(kind="bars", x="Ratio", label="Photos")
     return Section(title=f"Training: {backbone} at {size} px", notes=[note], rows=rows, chart=chart)

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from fgvc_bench.evaluation.outcomes import Outcome
 from fgvc_bench.evaluation.scores import Accuracy, confusions, overall
 from fgvc_train.data import Photo
 from fgvc_train.errors import DataError
-from tests.support import command, photos_in
+from tests.support import photos_in
 
 
 def outcome(label, answer, rank=2):
@@ -52,7 +53,7 @@ def test_the_mean_per_class_interval_covers_the_truth_for_uneven_classes():
 
 
 def test_the_command_scores_the_served_answers_and_keeps_users_text_inert(
-    bundle_of, birds, tmp_path
+    bundle_of, birds, tmp_path, monkeypatch, capsys
 ):
     bundle = shutil.copytree(bundle_of("dcl").folder, tmp_path / "dcl")
     manifest = json.loads((bundle / "manifest.json").read_text())
@@ -65,9 +66,9 @@ def test_the_command_scores_the_served_answers_and_keeps_users_text_inert(
     wrong = {p for p, answer in zip(photos, answers, strict=True) if answer.label != p.parent.name}
     (tmp_path / "data/test/雀/empty.jpg").touch()
 
-    result = command("bench.evaluation", "dcl", "--data", "data", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert f"{100 - 100 * len(wrong) / 9:.1f} %" in result.stdout
+    monkeypatch.chdir(tmp_path)
+    eval_command(Path("dcl"), Path("data"))
+    assert f"{100 - 100 * len(wrong) / 9:.1f} %" in capsys.readouterr().out
     out = tmp_path / "reports/eval-dcl"
     tables = {}
     for name in "mistakes", "classes", "skipped":

@@ -1,16 +1,18 @@
 """The comparison runs for real, briefly, against a real LitServe. Nothing here judges a speed."""
 
-from dataclasses import replace
-
+import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
+import fgvc
 from fgvc.errors import FgvcError
+from fgvc.probes import probe_images
 from fgvc_bench.client import process_pool
-from fgvc_bench.contenders import Setting, fgvc_server, free_peer, litserve
+from fgvc_bench.contenders import Setting, free_peer, litserve
 from fgvc_bench.free import free_bundle
-from fgvc_bench.peers import Race
-from fgvc_bench.uploads import generated_uploads
+from fgvc_bench.peers import Race, _require_agreement
 from fgvc_export.exporting import Formats, export
+from tests.support import encoded
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +28,20 @@ def test_a_trained_bundle_races_both_peers(race, learned_run, tmp_path, monkeypa
     assert len(theirs) == 2
     for row in theirs:
         assert row["fgvc / this"] == pytest.approx(ours["Requests/s"] / row["Requests/s"])
-        assert row["Top-1 %"] > 70
+        assert row["Top-1 %"] > 70 < row["Agreeing %"]
 
 
-def test_a_peer_with_other_answers_gets_no_ratio(race, tmp_path):
+def test_a_peer_with_other_answers_gets_no_ratio(tmp_path):
     bundle = free_bundle(tmp_path / "free", 64)
-    swapped = free_peer(bundle).model_copy(update={"labels": ("blue", "red", "green")})
-    contenders = [
-        contender._replace(settings=[Setting(1, 1)])
-        for contender in (fgvc_server("fgvc", bundle), litserve("Swapped", swapped))
-    ]
-    with pytest.raises(FgvcError, match="Swapped agrees with fgvc on only"):
-        replace(race, seconds=0.3).compare("", "", contenders, generated_uploads(count=16))
+    photos = [np.full((64, 64, 3), colour, np.uint8) for colour in np.eye(3) * 255]
+    answers, peer = fgvc.load(bundle.folder).classify(photos), litserve("Other", free_peer(bundle))
+    assert _require_agreement(peer, answers, answers) == 1
+    with pytest.raises(FgvcError, match="Other agrees with fgvc on only 33%"):
+        _require_agreement(peer, answers, answers[::-1])
+
+
+def test_the_peer_turns_photos_upright(tmp_path):
+    prepare, exif = free_peer(free_bundle(tmp_path / "free", 32)).transform(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    (pixels,) = probe_images(1, 48, 48)
+    assert prepare(encoded(pixels[::-1, ::-1].copy(), exif=exif)).equal(prepare(encoded(pixels)))

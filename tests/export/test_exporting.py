@@ -10,12 +10,13 @@ from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.drawn import draw_birds
 from fgvc_export import exporting
+from fgvc_export.cli import export_command
 from fgvc_export.exporting import Formats, export
 from fgvc_export.statistics import paired_difference
 from fgvc_train.data import PhotoSet
 from fgvc_train.errors import DataError
 from fgvc_train.run import Run
-from tests.support import command, held_out_of, validation_top1
+from tests.support import held_out_of, validation_top1
 
 
 def contents(folder):
@@ -122,11 +123,10 @@ def test_tensorrt_builds_an_engine_or_names_what_is_missing(run_of, tmp_path):
         assert len(list(out.glob("engines/model.fp16-*.engine"))) == 1
 
 
-def test_with_no_run_the_command_says_how_to_train_one(tmp_path):
-    result = command("export", "--method", "dcl", "--fp16", cwd=tmp_path)
-    assert result.returncode == 1
-    assert "There is no run in runs/dcl" in result.stderr
-    assert "fgvc-train" in result.stderr
+def test_with_no_run_the_command_says_how_to_train_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(fgvc.FgvcError, match=r"There is no run in runs/dcl.*fgvc-train"):
+        export_command("dcl", fp16=True)
 
 
 def test_the_paired_interval_covers_the_true_difference():
