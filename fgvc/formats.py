@@ -14,11 +14,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fgvc.colour import Pixels
 from fgvc.errors import ImageError
+from fgvc.limits import MAX_PIXELS, MAX_SIDE
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
 
-MAX_PIXELS = 250_000_000
-MAX_SIDE = 65_535
 JPEG_FORMATS = ("JPEG", "MPO")
 # Each format, with the most bytes per pixel that its decoder holds at once. AVIF and HEIF share
 # a signature, and only AVIF's reader passes on the files that are not its own.

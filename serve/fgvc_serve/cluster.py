@@ -40,17 +40,14 @@ class Replica:
     def __init__(self, loaders: Loaders, share: Share, settings: Settings) -> None:
         start_logging(settings.logging)
         host = Host({name: partial(share.load, load) for name, load in loaders.items()})
-        self._service = Service.beside(host, settings.limits, share.cpus)
+        self._service = _ReplicaService.beside(host, settings.limits, share.cpus)
         self._access, self._id = settings.access, serve.get_replica_context().replica_id.unique_id
-        # Whichever replica is asked, these two concern them all.
-        self._reload_here, self._service.reload_model = self._service.reload_model, _reload_all
-        self._service.gather_metrics = _metrics_of_all
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self._service, self._access, send_id=False)
 
     async def reload(self, name: str) -> None:
-        await self._reload_here(name)
+        await self._service.reload_here(name)
 
     async def metrics(self) -> tuple[str, bytes]:
         return self._id, exposition()
@@ -60,26 +57,29 @@ class Replica:
         await self._service.require_ready()
 
 
+class _ReplicaService(Service):
+    """Whichever replica is asked, reloading and metrics concern them all."""
+
+    async def _reload_everywhere(self, name: str) -> None:
+        outcomes = await _on_every_replica("reload", name)
+        if failures := [getattr(outcome, "cause", outcome) for outcome in outcomes if outcome]:
+            first = failures[0]
+            cause = first.problem.detail if isinstance(first, RequestError) else "It ended."
+            detail = f"On {len(failures)} of {len(outcomes)} replica(s): {cause}"
+            raise RequestError(409, "reload_failed", detail)
+
+    async def gather_metrics(self) -> bytes:
+        try:
+            found = await asyncio.wait_for(_on_every_replica("metrics"), _SECONDS_FOR_METRICS)
+        except TimeoutError:
+            raise overloaded("A replica does not answer.") from None
+        alive = dict(outcome for outcome in found if not isinstance(outcome, Exception))
+        return await asyncio.to_thread(side_by_side, "replica", alive)
+
+
 async def _on_every_replica(method: str, *arguments: object) -> list[Any]:
     everyone = serve.get_deployment_handle(_NAME, _NAME).broadcast(method, *arguments)
     return list(await everyone.results_async(return_exceptions=True))
-
-
-async def _reload_all(name: str) -> None:
-    outcomes = await _on_every_replica("reload", name)
-    if failures := [getattr(outcome, "cause", outcome) for outcome in outcomes if outcome]:
-        cause = failures[0].problem.detail if isinstance(failures[0], RequestError) else "It ended."
-        detail = f"On {len(failures)} of {len(outcomes)} replica(s): {cause}"
-        raise RequestError(409, "reload_failed", detail)
-
-
-async def _metrics_of_all() -> bytes:
-    try:
-        found = await asyncio.wait_for(_on_every_replica("metrics"), _SECONDS_FOR_METRICS)
-    except TimeoutError:
-        raise overloaded("A replica does not answer.") from None
-    alive = dict(outcome for outcome in found if not isinstance(outcome, Exception))
-    return await asyncio.to_thread(side_by_side, "replica", alive)
 
 
 def serve_on_cluster(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
+from typing import Self
 
 from fgvc_serve.decoding import Decoder
 from fgvc_serve.graphs import Infer
@@ -24,15 +24,14 @@ class Service:
         lane: AbstractContextManager[object] | None = None,
     ) -> None:
         """`reload` has the named model loaded anew, and installed in every worker."""
-        self.limits, self.reload_model = limits, reload
-        self.gather_metrics: Callable[[], Awaitable[bytes]] = partial(asyncio.to_thread, exposition)
+        self.limits, self.reload_here = limits, reload
         self.models: dict[str, ServedModel] = {}
         self.decoder = Decoder(decoders, limits.max_pixels, lane)
         self.buffer = Buffer()
         self.admitted = 0
 
     @classmethod
-    def beside(cls, host: Host, limits: Limits, decoders: int) -> "Service":
+    def beside(cls, host: Host, limits: Limits, decoders: int) -> Self:
         """In the process that holds the models."""
 
         async def switch(hosted: Hosted) -> None:
@@ -60,11 +59,17 @@ class Service:
 
     async def reload(self, name: str) -> None:
         try:
-            await self.reload_model(name)
+            await self._reload_everywhere(name)
         except RequestError:
             RELOADS.labels(name, "failed").inc()
             raise
         RELOADS.labels(name, "succeeded").inc()
+
+    async def _reload_everywhere(self, name: str) -> None:
+        await self.reload_here(name)
+
+    async def gather_metrics(self) -> bytes:
+        return await asyncio.to_thread(exposition)
 
     async def require_ready(self, *models: ServedModel) -> None:
         checks = (model.works(self.limits.timeout) for model in models or self.models.values())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fgvc.errors import FgvcError
+from fgvc.limits import MAX_PIXELS
 
 MIB = 2**20
 MOST_BATCH_FILES = 256
@@ -15,7 +16,7 @@ _BATCH_BODY_FACTOR = 4
 @dataclass(frozen=True)
 class Limits:
     max_upload: int = 64 * MIB  # bytes per image
-    max_pixels: int = 250_000_000  # per image
+    max_pixels: int = MAX_PIXELS  # per image
     max_queue: int = 512  # images per worker that are decoding, waiting or running
     max_buffer: int = 1024 * MIB  # bytes of all the uploads in a worker
     timeout: float = 30  # seconds from a complete upload to its answer

@@ -127,6 +127,13 @@ def test_a_turned_tiff_that_is_dropped_or_pasted_is_shown_upright(page, event):
     expect(page.locator("#results img")).to_have_js_property("naturalHeight", 80)
 
 
+def test_a_file_that_is_gone_is_not_blamed_on_the_server(page, birds, tmp_path):
+    pick(page, photo := shutil.copy(photos_in(birds)[0], tmp_path / "photo.jpg"))
+    photo.unlink()
+    page.get_by_label("Model").select_option("pci")
+    expect(page.locator("#results article")).to_contain_text("cannot be read")
+
+
 def test_another_model_answers_again_and_compares_two_photos(page, bundle_of, birds):
     photos = photos_in(birds)[:2]
     pick(page, *photos)

@@ -73,18 +73,23 @@ async function work(own) {
 async function classify(card, signal) {
   const { send, curl } = request(model().name, [card.file]);
   try {
+    // Only a JPEG is sure to be shown, and turned, as the server sees it.
+    const showable = await isJpeg(card.file);
     const answer = await send(signal);
-    card.picture ??= URL.createObjectURL(await upright(card.file, signal));
+    card.picture ??= URL.createObjectURL(showable ? card.file : await (await call("preview", card.file, signal)).blob());
     if (!signal.aborted) card.show(answer, curl, model().pairs);
   } catch (error) {
     if (!signal.aborted) card.fail(explained(error));
   }
 }
 
-/** Only a JPEG is sure to be shown, and turned, as the server sees it. */
-async function upright(file, signal) {
-  const [first, second] = new Uint8Array(await file.slice(0, 2).arrayBuffer());
-  return first === 0xff && second === 0xd8 ? file : (await call("preview", file, signal)).blob();
+async function isJpeg(file) {
+  try {
+    const [first, second] = new Uint8Array(await file.slice(0, 2).arrayBuffer());
+    return first === 0xff && second === 0xd8;
+  } catch {
+    throw new Refusal("This cannot be read: it is a folder, or has moved. Choose the photos themselves.");
+  }
 }
 
 async function compare() {
