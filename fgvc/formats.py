@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,14 @@ DECODER_FAULTS = (
     *(TypeError, LookupError, ArithmeticError, AssertionError),
 )
 _LARGEST_THUMBNAIL = 512
+# What is often sent by mistake, in place of an image.
+_MISTAKES = {
+    rb"https?://": "a URL. Download the image, and send its bytes",
+    rb"/9j/|iVBORw0K|data:image/": "Base64 text. Decode it, and send the image's bytes",
+    rb"(?i)[^\0\n]+\.(jpe?g|png|webp|heic|avif|tiff?|bmp|gif)\Z": (
+        "a file's name. Send its bytes: with curl, put @ before the name"
+    ),
+}
 
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Pillow's only size setting is process-wide, and its default refuses a 200 MP phone photo.
@@ -89,13 +98,17 @@ def _as_image_error(error: BaseException) -> ImageError:
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    if not (start := file.read(16)):
+    if not (start := file.read(512)):
         raise ImageError("The image is empty (0 bytes).", "empty_image")
     try:
         image = Image.open(file, formats=list(FORMATS))
     except UnidentifiedImageError as error:
-        if any((accepts := Image.OPEN[name][1]) and accepts(start) for name in FORMATS):
+        if any((accepts := Image.OPEN[name][1]) and accepts(start[:16]) for name in FORMATS):
             raise ValueError("its header is cut short, damaged or of a rare kind") from error
+        for pattern, mistake in _MISTAKES.items():
+            if re.match(pattern, start):
+                message = f"The content is not an image, but {mistake}."
+                raise ImageError(message, "not_an_image") from error
         raise ImageError(
             "The content is not an image in a supported format. Use JPEG, PNG, WebP, HEIC, AVIF, "
             "TIFF, BMP or GIF.",

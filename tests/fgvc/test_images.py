@@ -1,4 +1,5 @@
 import io
+from base64 import b64encode
 
 import numpy as np
 import pytest
@@ -140,6 +141,22 @@ def test_bad_input_names_its_fault(source, code):
     with pytest.raises(ImageError) as caught:
         pixels(source)
     assert caught.value.code == code
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (b"photos/My bird.JPG", "put @ before"),
+        (b"https://example.org/bird.jpg", "a URL"),
+        (b64encode(encoded(PHOTO, "JPEG")), "Base64"),
+        (b64encode(encoded(PHOTO)), "Base64"),
+        (b"Notes on bird.jpg\n", "supported format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_sent_in_place_of_an_image_is_named(content, named):
+    with pytest.raises(ImageError, match=named):
+        pixels(content)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -87,5 +87,5 @@ if __name__ == "__main__":
     for name in METHODS:
         # As on two machines that share no folder.
         training.train(request_for(name, data, out / rank))
-    with pytest.raises(RunError, match="in use"):  # The first one's error is everyone's.
+    with pytest.raises(RunError, match="not empty"):  # The first one's error is everyone's.
         training.train(request_for("dcl", data, out / rank))

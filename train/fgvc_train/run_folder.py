@@ -38,7 +38,7 @@ def stage_of(folder: Path, resume: bool) -> Stage:
         return Stage.NEW if names == {CONFIG_FILE} else Stage.CONFIGURED
     unfinished = CONFIG_FILE in names and WEIGHTS_FILE not in names
     remedy = "Continue it with --resume, or choose" if unfinished else "Choose"
-    raise RunError(f"{folder} is in use and will not be overwritten. {remedy} another --out.")
+    raise RunError(f"{folder} is not empty, and will not be overwritten. {remedy} another --out.")
 
 
 @contextmanager

@@ -23,7 +23,8 @@ def report_photos(photos: PhotoSet, balanced: bool) -> None:
     )
     fewest, typical, most = min(counts.values()), median_low(counts.values()), max(counts.values())
     logger.info("%d classes: %s.", len(counts), some(photos.labels))
-    logger.info("A class has %d to %d training photos, typically %d.", fewest, most, typical)
+    if fewest < most:
+        logger.info("A class has %d to %d training photos, typically %d.", fewest, most, typical)
     if rare := [f"{label} ({n})" for label, n in counts.most_common()[::-1] if n < _RARE]:
         logger.warning("Rare classes, with under %d training photos: %s.", _RARE, some(rare))
     if most >= _UNEVEN * fewest and not balanced:
