@@ -58,10 +58,15 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
     paths = [photos.root / photo.path for photo in unseen]
     with running_server(bundle.folder, port=port) as server:
         answers = classify_all(server.url, paths)
-    curl = f"curl -F {shlex.quote(f'file=@{paths[0]}')} {server.url}/classify"
+    typical = sorted(range(len(paths)), key=lambda n: answers[n].familiarity or 0)[len(paths) // 2]
+    curl = f"curl -F {shlex.quote(f'file=@{paths[typical]}')} {server.url}/classify"
     right = sum(answer.label == photo.label for answer, photo in zip(answers, unseen, strict=True))
-    logger.info("$ %s\n%s", curl, answers[0].model_dump_json())
+    logger.info("$ %s\n%s", curl, answers[typical].model_dump_json())
     logger.info("%d of %d photos that it was not trained on are right.", right, len(unseen))
+    logger.info(
+        '%d were flagged "unknown". To catch strangers, it gives up about 1 in 20 of its own.',
+        sum(bool(answer.unknown) for answer in answers),
+    )
 
     _step(5, "Testing DCL's claim of zero overhead")
     with fgvc.load(bundle.folder) as classifier:
@@ -74,7 +79,9 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
             overhead.compare_time(rivals, [target], [1], 40, 32),
         ]
     publish("overhead", sections, folder)
-    logger.info("\nZero overhead: %s.", overhead.overall(section.verdict for section in sections))
+    structure, time = (section.verdict for section in sections)
+    advice = " Timing needs an idle machine." if time == "inconclusive" else ""
+    logger.info("\nZero overhead: in structure, %s; in time, %s.%s", structure, time, advice)
     logger.info("To serve this model again: fgvc-serve %s", bundle.folder)
 
 

@@ -28,7 +28,7 @@ from fgvc_train.data.photos import class_numbers
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_PHOTOS = 4
+_FEWEST_PHOTOS, _STEADY_PHOTOS = 4, 50
 _BATCH = 16
 _PARTNERS = 128
 _REMEDY = "Export again with --data DIR: five photos of each class that it was not trained on."
@@ -87,7 +87,13 @@ def calibrated(bundle: Bundle, held_out: HeldOut, learnt: PhotoSet) -> Manifest:
         path = bundle.folder / CLASS_MEANS_FILE
         np.savez(path, **cast(Any, {graph: class_means(total) for graph, total in sums.items()}))
         files[path.name] = sha256(path)
-        logger.info('"Unknown" will flag about 5 % of photos like those.')
+        if len(labels) < _STEADY_PHOTOS:
+            logger.warning(
+                '"Unknown" aims to flag 5 % of photos like those, but from so few it may be far '
+                f"off. For a surer threshold, name {_STEADY_PHOTOS} or more with --data DIR."
+            )
+        else:
+            logger.info('"Unknown" will flag about 5 % of photos like those.')
     else:
         logger.warning(f'It never says "unknown", as some classes have too few photos. {_REMEDY}')
     digests = "".join(sorted(photo.digest for photo in photos.photos))

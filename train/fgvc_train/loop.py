@@ -247,7 +247,7 @@ class Trainer:
     def _log_epoch(self, seconds_left: float) -> None:
         row, phase = self.progress.history[-1], self.steps[self.done - 1].phase
         logger.info(
-            "Epoch %d/%d%s: loss %.3f, validation top-1 %.1f %%, %.0f photos/s, %s left",
+            "Epoch %d/%d%s: loss %.3f, validation top-1 %.1f %%, %.1f photos/s, %s left",
             len(self.progress.history),
             self.epochs,
             f" ({phase.name})" if len(self.optimizers) > 1 else "",

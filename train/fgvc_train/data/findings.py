@@ -25,7 +25,9 @@ def report_photos(photos: PhotoSet, balanced: bool) -> None:
     logger.info("%d classes: %s.", len(counts), some(photos.labels))
     if fewest < most:
         logger.info("A class has %d to %d training photos, typically %d.", fewest, most, typical)
-    if rare := [f"{label} ({n})" for label, n in counts.most_common()[::-1] if n < _RARE]:
+    if most < _RARE:
+        logger.warning("No class has %d training photos. More would help the most.", _RARE)
+    elif rare := [f"{label} ({n})" for label, n in counts.most_common()[::-1] if n < _RARE]:
         logger.warning("Rare classes, with under %d training photos: %s.", _RARE, some(rare))
     if most >= _UNEVEN * fewest and not balanced:
         logger.warning(
