@@ -38,9 +38,10 @@ def measure_overload(
     """Each round finds the capacity, and then sends ten times that."""
     rows = []
     with running_server(bundle.folder, "--timeout", seconds / 2) as server:
-        saturate = partial(
-            generate_load, pool, client_processes(), server.url, bodies, _CONNECTIONS
-        )
+        load = partial(generate_load, pool, client_processes(), server.url, bodies)
+        # The server refuses a queue of `seconds` / 4. Saturating it must take under half of that.
+        connections = int(load(2, 1).per_second * seconds / 8)
+        saturate = partial(load, min(max(connections, 2), _CONNECTIONS))
         before, _, failures = saturate(seconds / 2)
         if failures:
             raise FgvcError("This model is too slow for so short a round. Use more --seconds.")
