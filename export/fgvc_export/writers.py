@@ -94,7 +94,8 @@ def _cast_first(graph: onnx.GraphProto) -> None:
     """TensorRT documents uint8 for Cast alone, and a ViT also reads its input's shape."""
     for image in graph.input:
         readers = [node for node in graph.node if image.name in node.input]
-        if shapes := [node for node in readers if node.op_type == "Shape"]:
+        shapes = [node for node in readers if node.op_type == "Shape"]
+        if shapes and image.type.tensor_type.elem_type == onnx.TensorProto.UINT8:
             cast = next(node for node in readers if node.op_type == "Cast")
             for node in shapes:
                 node.input[0] = cast.output[0]
