@@ -13,7 +13,7 @@ from fgvc_bench.evaluation.outcomes import Outcome
 from fgvc_bench.evaluation.scores import Accuracy, confusions, overall
 from fgvc_train.data import Photo
 from fgvc_train.errors import DataError
-from tests.support import photos_in
+from tests.support import photos_in, relabelled
 
 
 def outcome(label, answer, rank=2):
@@ -55,10 +55,9 @@ def test_the_mean_per_class_interval_covers_the_truth_for_uneven_classes():
 def test_the_command_scores_the_served_answers_and_keeps_users_text_inert(
     bundle_of, birds, tmp_path, monkeypatch, capsys
 ):
-    bundle = shutil.copytree(bundle_of("dcl").folder, tmp_path / "dcl")
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    names = dict(zip(manifest["labels"], ["=1+1", "<script>x", "雀"], strict=True))
-    (bundle / "manifest.json").write_text(json.dumps(manifest | {"labels": [*names.values()]}))
+    labels = ["=1+1", "<script>x", "雀"]
+    bundle = relabelled(bundle_of("dcl"), tmp_path / "dcl", labels)
+    names = dict(zip(bundle_of("dcl").manifest.labels, labels, strict=True))
     for old, new in names.items():
         shutil.copytree(birds / "test" / old, tmp_path / "data/test" / new)
     photos = photos_in(tmp_path / "data")

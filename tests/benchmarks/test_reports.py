@@ -74,7 +74,7 @@ def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path
     rows = compare_methods(["dcl"], budget, tmp_path)[0].rows
     assert [row["Method"] for row in rows] == ["baseline", "dcl"]
     assert all(row["Top-1 % over HTTP"] == pytest.approx(row["Training model"]) for row in rows)
-    assert len(finished) >= 3
+    assert len(finished) == (4 if scoring.float_variant() == "fp16" else 3)
     assert finished == {path: path.stat().st_mtime_ns for path in finished}
 
     shutil.rmtree(tmp_path / "baseline/run")
