@@ -19,7 +19,9 @@ def load_pixels(image: Image.Image) -> None:
     tiles, key = getattr(image, "tile", None), image.info.get("transparency")
     if image.format == "PNG" and tiles and key and (scale := _KEY_SCALES.get(tiles[0].args)):
         scaled = (np.array(key) * scale).astype(int).tolist()
-        image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled
+        # From 13.1 on, Pillow scales a grey key itself, and scaling that again would pass 255.
+        if np.max(scaled) <= 255:
+            image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled
     image.load()
 
 

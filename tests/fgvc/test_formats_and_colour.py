@@ -101,6 +101,13 @@ def test_a_transparent_colour_goes_on_white_at_every_depth(content):
     assert pixels(content)[0, :, 0].tolist() == [255, 0]
 
 
+@pytest.mark.parametrize("depth", [1, 2, 4])
+def test_every_grey_level_can_be_the_transparent_one(depth):
+    for level in range(2**depth - 1):
+        content = png(depth, 0, bytes([level << (8 - depth)]), bytes([0, level]))
+        assert pixels(content)[0, 0, 0] == 255
+
+
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "AVIF", "MPO"])
 def test_the_first_frame_is_used(format):
     first, second = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
