@@ -1,7 +1,8 @@
 """What earlier formats stored still opens.
 
 Each archive was written by the last fgvc of its format, from random weights and generated images.
-`answers.json` holds what that fgvc answered.
+`answers.json` holds what that fgvc answered with no flags. Format 3 changed only bundles, and its
+bundle has every variant that a machine without a GPU could export.
 """
 
 import json
@@ -16,28 +17,34 @@ from fgvc_train.request import TrainingRequest
 from fgvc_train.run import Run
 from fgvc_train.training import train
 
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
 
 
-def test_a_bundle_answers_as_before_and_a_new_export_of_its_run_names_the_same_classes(stored):
-    answers = json.loads((stored / "answers.json").read_text())
-    classifier = fgvc.load(stored / "bundle", runtime="cpu")
-    for path, before in answers.items():
+def test_a_bundle_answers_as_before(stored):
+    classifier = fgvc.load(stored / "bundle", device="cpu")
+    for path, before in json.loads((stored / "answers.json").read_text()).items():
         answer, expected = classifier.classify(stored / path), before["predictions"][0]
         assert (answer.version, answer.label) == (before["version"], expected["label"])
         assert answer.probability == pytest.approx(expected["probability"], abs=1e-4)
-        assert answer.unknown is None
+        assert answer.unknown is before.get("unknown")
 
+
+@pytest.mark.parametrize("stored", ARCHIVES[:2], indirect=True, ids=lambda path: path.name)
+def test_a_new_export_of_a_run_names_the_same_classes(stored):
+    answers = json.loads((stored / "answers.json").read_text())
     export(Run.open(stored / "run"), stored / "bundle", Formats(), stored / "photos")
     again = fgvc.load(stored / "bundle", runtime="cpu").classify(stored / path for path in answers)
     assert [a.label for a in again] == [a["predictions"][0]["label"] for a in answers.values()]
 
 
+@pytest.mark.parametrize("stored", ARCHIVES[:2], indirect=True, ids=lambda path: path.name)
 def test_an_unfinished_run_goes_on_with_its_own_settings(stored):
     request = TrainingRequest("dcl", stored / "photos", stored / "unfinished", resume=True)
     run = train(request)
