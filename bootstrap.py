@@ -7,6 +7,7 @@ python3 bootstrap.py lint
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,9 @@ ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 OLDEST_PYTHON = (3, 11)
 OLDEST_DRIVER = 580  # for CUDA 13
+CONSTRAINTS = ROOT / "constraints.txt"
+# What that file was resolved for. Elsewhere, pip takes the newest versions that fit.
+CONSTRAINED = ("linux", "x86_64", (3, 11))
 
 # The extra that each task needs, and its commands.
 TASKS = {
@@ -38,9 +42,10 @@ def has_usable_gpu() -> bool:
 
 
 def install(extra: str) -> None:
-    """Does nothing if these extras of this pyproject.toml are already there."""
+    """Does nothing if these extras are already there, from this pyproject.toml and these pins."""
     runtime = "gpu" if has_usable_gpu() else "cpu"
-    project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()[:12]
+    sources = (ROOT / "pyproject.toml").read_bytes() + CONSTRAINTS.read_bytes()
+    project = hashlib.sha256(sources).hexdigest()[:12]
     receipt = ENVIRONMENT / f"installed-{runtime}-{extra}-{project}"
     if receipt.exists():
         return
@@ -54,7 +59,10 @@ def install(extra: str) -> None:
         subprocess.run([*pip, "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu"], check=True)
         for path in stale:
             path.unlink()
-    subprocess.run([*pip, "install", "--editable", f".[{extra},{runtime}]"], cwd=ROOT, check=True)
+    words = ["install", "--editable", f".[{extra},{runtime}]"]
+    if (sys.platform, platform.machine(), sys.version_info[:2]) == CONSTRAINED:
+        words += ["--constraint", str(CONSTRAINTS)]
+    subprocess.run([*pip, *words], cwd=ROOT, check=True)
     receipt.touch()
 
 
