@@ -21,7 +21,7 @@ Outputs = Mapping[str, NDArray[np.float32]]
 
 # The largest error allowed, as a share of an output's largest magnitude. Rounding stays several
 # times below these; a wrong weight, operator or channel order lands far above.
-TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.3}
+TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.1, "int8": 0.3}
 NEAR_TIE = 1e-3
 _ODD_ZOOM = 5
 _MARGIN = "_margin"

@@ -31,27 +31,15 @@ class Bundle:
         # Not `resolve`: a link such as models/current keeps its name when its target changes.
         return Path(os.path.normpath(self.folder.absolute())).name
 
-    def variants(self, graph: str, runtime: str) -> dict[str, Precision]:
-        """File name -> precision, for the files of `graph` that suit `runtime`."""
+    def variants(self, graph: str, runtime: str) -> dict[Precision, str]:
+        """Precision -> file name, for the variants of `graph` that `runtime` may be given."""
         variants = self.manifest.graphs[graph].variants
-        return {variant.file: variant.name for variant in variants if runtime in variant.runtimes}
+        return {v.name: v.file for v in variants if not v.runtimes or runtime in v.runtimes}
 
-    def graph_file(self, graph: str, runtime: str, variant: str) -> "GraphFile":
+    def graph_file(self, graph: str, runtime: str, precision: Precision) -> "GraphFile":
         """The file that `runtime` should open, once its hash is confirmed."""
-        suited = self.variants(graph, runtime)
-        for name, precision in suited.items():
-            if precision == variant:
-                return GraphFile(self, graph, precision, self.confirmed(name))
-        flag = "--torch" if runtime == "torch" else f"--{variant}"
-        if (runtime, variant) == ("tensorrt", "int8"):
-            flag += " --tensorrt"
-        choices = [f"--variant {precision}" for precision in suited.values()]
-        remedy = f"Use {' or '.join(choices)}" if choices else f"Export it again with {flag}"
-        if choices and variant != "fp32":
-            remedy += f", or export it again with {flag}"
-        raise BundleError(
-            f"{self.folder} has no {variant} variant for the {runtime} runtime. {remedy}."
-        )
+        name = self.variants(graph, runtime)[precision]
+        return GraphFile(self, graph, precision, self.confirmed(name))
 
     def confirmed(self, name: str) -> Path:
         path = self.folder / name

@@ -16,7 +16,7 @@ from fgvc.cascade import Prepared, Route, Stage
 from fgvc.errors import BundleError, ImageError
 from fgvc.formats import ImageSource
 from fgvc.machine import usable_cores
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, is_quantised
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
 from fgvc.parallel import chunks, map_ahead
 from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, rows
@@ -38,7 +38,9 @@ class Classifier:
             for graph in self.manifest.graphs:
                 if graph == SMALL_GRAPH and self.cascade_threshold is None:
                     continue
-                wanted = "auto" if variant == "int8" and not is_quantised(graph) else variant
+                # A paired graph has no INT8, and one graph may bear bf16 where another does not.
+                has_it = any(v.name == variant for v in self.manifest.graphs[graph].variants)
+                wanted = variant if has_it or graph == MAIN_GRAPH else "auto"
                 self.runtimes[graph] = open_runtime(bundle, graph, runtime, wanted, options)
                 opened.callback(self.runtimes[graph].close)
             judges = {g: Judge.of(bundle, g, r.file.precision) for g, r in self.runtimes.items()}
@@ -184,18 +186,21 @@ def load(
     device: str = "auto",
     max_batch: int | None = None,
     threads: int | None = None,
+    compile: bool = False,
 ) -> Classifier:
     """Open a bundle.
 
     Args:
         bundle: A folder that `fgvc-export` wrote.
-        runtime: `tensorrt`, `cuda`, `torch` or `cpu`. `auto` takes the fastest that this machine
-            has, but never `torch`, whose file is unpickled.
-        variant: `fp32`, `fp16` or `int8`. `auto` takes the bundle's fastest for the runtime.
+        runtime: `tensorrt`, `torch`, `cuda`, `openvino` or `cpu`. `auto` takes the fastest that
+            starts on this machine and passes its check.
+        variant: `fp32`, `bf16`, `fp16` or `int8`. `auto` takes the bundle's fastest.
         cascade: Whether the bundle's first stage, if it has one, answers the easy photos.
         device: `cuda:N`, several as `cuda:0,1`, or `cpu`. `auto` is a GPU runtime's first GPU.
         max_batch: The most images that run at once: by default 32 on a GPU, and a few on the CPU.
-        threads: The cores that the `cpu` runtime uses: by default, all.
+        threads: The cores that a runtime on the CPU uses: by default, all.
+        compile: Whether the `torch` runtime compiles faster kernels, as it does in `fgvc-serve`.
+            The first time, that can take minutes.
     """
-    options = RuntimeOptions(device=device, max_batch=max_batch, threads=threads)
+    options = RuntimeOptions(device=device, max_batch=max_batch, threads=threads, compile=compile)
     return Classifier(Bundle.open(bundle), runtime, variant, cascade, options)

@@ -12,8 +12,8 @@ from fgvc.errors import FgvcError, install_command
 _PACKAGES = ("fgvc", "fgvc_train", "fgvc_export", "fgvc_serve", "fgvc_bench")
 
 # The options of every command that loads a bundle.
-RuntimeName = Annotated[str, typer.Option(help="auto, tensorrt, cuda, torch or cpu.")]
-Variant = Annotated[str, typer.Option(help="auto, fp32, fp16 or int8.")]
+RuntimeName = Annotated[str, typer.Option(help="auto, tensorrt, torch, cuda, openvino or cpu.")]
+Variant = Annotated[str, typer.Option(help="auto, fp32, bf16, fp16 or int8.")]
 Cascade = Annotated[
     bool, typer.Option(help="Let a bundle's first stage, if it has one, answer the easy photos.")
 ]

@@ -42,6 +42,14 @@ def install_command(extras: str) -> str:
     return f'`pip install ".[{extras}]"` in the fgvc checkout'
 
 
+def too_old(gpu: str, capability: tuple[int, int], oldest: tuple[int, int]) -> str:
+    has, needed = (".".join(map(str, version)) for version in (capability, oldest))
+    return (
+        f"The {gpu} is too old: it has compute capability {has}, and the installed CUDA libraries "
+        f"need {needed} or more. Use a newer GPU, or --device cpu."
+    )
+
+
 def invalid_fields(error: "ValidationError") -> str:
     """Pydantic's findings on one line."""
     return "; ".join(

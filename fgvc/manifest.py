@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -16,7 +18,7 @@ SMALL_GRAPH = "small"
 # In a verification record: the small graph and the main one together.
 CASCADE = "cascade"
 
-Precision = Literal["fp32", "fp16", "int8"]
+Precision = Literal["fp32", "bf16", "fp16", "int8"]
 
 
 def _bare(name: str) -> str:
@@ -36,11 +38,13 @@ def is_quantised(graph: str) -> bool:
 
 
 class Variant(Record):
-    """One file that computes a graph, and the runtimes that it suits."""
+    """One file that computes a graph in one precision. bf16 is computed from FP32's file."""
 
     name: Precision
     file: FileName
-    runtimes: tuple[str, ...]
+    # In INT8 and bf16 each engine rounds in its own way, so only those that export measured may
+    # serve them. With none named, any may.
+    runtimes: tuple[str, ...] = ()
 
 
 class Graph(Record):
@@ -108,7 +112,7 @@ class DroppedPart(Record):
 
 
 class Manifest(Record):
-    format_version: int = 3
+    format_version: int = 4
     method: str
     backbone: str
     weights_sha256: str
@@ -129,8 +133,23 @@ class Manifest(Record):
     # A hash of the photos that those were fitted on.
     calibrated_on: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, fields: Any) -> Any:
+        """Up to format 3, float files named their runtimes, and torch had a pickle of its own."""
+        if fields.get("format_version", 4) < 4:
+            for graph in fields["graphs"].values():
+                graph["variants"] = [
+                    variant if variant["name"] == "int8" else variant | {"runtimes": ()}
+                    for variant in graph["variants"]
+                    if not variant["file"].endswith(".pt2")
+                ]
+        return fields
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if repeated := [label for label, count in Counter(self.labels).items() if count > 1]:
+            raise ValueError(f"the label {repeated[0]!r} stands more than once")
         main = self.graphs.get(MAIN_GRAPH)
         if main is None or main.outputs.get("logits") != (len(self.labels),):
             raise ValueError(f"the graph '{MAIN_GRAPH}' must give one logit per label")
@@ -141,8 +160,12 @@ class Manifest(Record):
                 raise ValueError(f"{', '.join(sorted(unhashed))} has no hash")
         return self
 
+    def with_variants(self, graph: str, variants: Iterable[Variant]) -> Self:
+        changed = self.graphs[graph].model_copy(update={"variants": tuple(variants)})
+        return self.model_copy(update={"graphs": self.graphs | {graph: changed}})
+
     def calibration(self, graph: str, precision: str) -> Calibration | None:
-        """FP16 shares FP32's."""
+        """FP16 and bf16 share FP32's."""
         key = graph, "int8" if precision == "int8" else "fp32"
         return next((c for c in self.calibrations if (c.graph, c.variant) == key), None)
 

@@ -63,7 +63,7 @@ def run_of(birds, made_once):
 @pytest.fixture(scope="session")
 def bundle_of(run_of, made_once):
     """That run's bundle, with every float variant. Tests must not change it."""
-    formats = Formats(fp16=True, torch=True)
+    formats = Formats(fp16=True)
     return lambda method: Bundle.open(
         made_once(f"models/{method}", lambda path: export(run_of(method), path, formats))
     )

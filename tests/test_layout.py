@@ -30,7 +30,7 @@ def importers(package):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for name in [getattr(node, "module", None) or alias.name for alias in node.names]:
-                    found.setdefault(name.partition(".")[0], set()).add(path.name)
+                    found.setdefault(name.partition(".")[0], set()).add(path)
     return found
 
 
@@ -41,9 +41,9 @@ def test_a_stage_imports_only_the_stages_that_it_may(package):
 
 def test_serving_needs_torch_and_ray_only_in_their_own_files():
     library, server = importers("fgvc"), importers("fgvc_serve")
-    assert library["torch"] == {"torch.py", "torch_gpu.py"}
+    assert {path.parent.name for path in library["torch"]} == {"torch"}
     assert "torch" not in server
-    assert library["ray"] == server["ray"] == {"cluster.py"}
+    assert {path.name for path in library["ray"] | server["ray"]} == {"cluster.py"}
 
 
 @pytest.mark.parametrize(("name", "entry"), PROJECT["project"]["scripts"].items())

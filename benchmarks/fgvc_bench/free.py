@@ -29,7 +29,7 @@ def free_bundle(folder: Path, size: int) -> Bundle:
     folder.mkdir()
     path = folder / "model.onnx"
     onnx.save(onnx.parser.parse_model(_GRAPH.format(size=size, centre=size // 2)), path)
-    variant = Variant(name="fp32", file=path.name, runtimes=("cpu",))
+    variant = Variant(name="fp32", file=path.name)
     graph = Graph(inputs=("image",), outputs={"logits": (3,)}, variants=(variant,), size=size)
     manifest = Manifest(
         method="none",

@@ -18,7 +18,7 @@ from fgvc.calibration import Judge, is_unknown
 from fgvc.cascade import is_sure, margins, shrink
 from fgvc.colour import Pixels
 from fgvc.errors import VerificationError
-from fgvc.manifest import CASCADE, MAIN_GRAPH, SMALL_GRAPH, Verification
+from fgvc.manifest import CASCADE, MAIN_GRAPH, SMALL_GRAPH, Manifest, Verification
 from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, rows
 from fgvc_export.fitting import fit_temperature
@@ -41,15 +41,14 @@ class _Stages(NamedTuple):
     small: Logits | None  # NaN where it does not know the photo, which then goes on
 
 
-class Verdict(NamedTuple):
-    records: list[Verification]
-    cascade_threshold: float | None
+def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float) -> Manifest:
+    """The manifest with its records and the cascade's threshold. Raises past `max_drop`.
 
-
-def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float) -> Verdict:
-    """`photos` gives each photo's views and its label. Raises if `max_drop` cannot be kept."""
+    `photos` gives each photo's views and its label.
+    """
+    manifest = bundle.manifest.model_copy(update={"max_drop": max_drop})
     labels, variants = _run_all(bundle, photos)
-    reference, records = variants[0].full, []
+    reference, records = variants[0].full, list(manifest.verifications)
 
     def record(graph: str, runtime: Runtime, logits: Logits, sent_on: float | None = None) -> None:
         correct = logits.argmax(2) == labels
@@ -76,18 +75,27 @@ def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float)
             "" if sent_on is None else f", and {sent_on:.0%} go on to the full model",
         )
 
-    for runtime, full, _ in variants[1:]:
-        record(MAIN_GRAPH, runtime, full)
-        drop = max(100 * float(lost.mean()) for lost in _losses(reference, labels, full))
-        if drop > max_drop:
+    for stages in variants[1:]:
+        runtime, name = stages.runtime, stages.runtime.file.path.name
+        record(MAIN_GRAPH, runtime, stages.full)
+        drop = max(100 * float(lost.mean()) for lost in _losses(reference, labels, stages.full))
+        if drop <= max_drop:
+            continue
+        loss = (
+            f"{name} loses {drop:.1f} points of top-1 accuracy on the {runtime.name} runtime, "
+            f"measured or expected, and --max-drop is {max_drop:g}."
+        )
+        variants = [other for other in variants if other is not stages]
+        if not any(other.runtime.file.path.name == name for other in variants):
             raise VerificationError(
-                f"{runtime.file.path.name} loses {drop:.1f} points of top-1 accuracy, measured or "
-                f"expected, and --max-drop is {max_drop:g}. No bundle was written. Raise "
-                "--max-drop, or export to a new --out without --int8."
+                f"{loss} No bundle was written. Raise --max-drop, or export to a new --out without "
+                "--int8."
             )
+        logger.warning("%s So that runtime will not serve it.", loss)
+        manifest = _without_int8(manifest, runtime.name)
     cascades = [(runtime, full, small) for runtime, full, small in variants if small is not None]
     if not cascades:
-        return Verdict(records, None)
+        return manifest.model_copy(update={"verifications": tuple(records)})
 
     threshold = max(
         choose_threshold(small, full, reference, labels, max_drop) for _, full, small in cascades
@@ -104,7 +112,20 @@ def judge(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float)
                 "--cascade and --int8."
             )
         record(CASCADE, runtime, np.where(sure[..., None], small, full), sent_on)
-    return Verdict(records, threshold)
+    findings = {"verifications": tuple(records), "cascade_threshold": threshold}
+    return manifest.model_copy(update=findings)
+
+
+def _without_int8(manifest: Manifest, runtime: str) -> Manifest:
+    for name, graph in manifest.graphs.items():
+        variants = (
+            v.model_copy(update={"runtimes": tuple(r for r in v.runtimes if r != runtime)})
+            if v.name == "int8"
+            else v
+            for v in graph.variants
+        )
+        manifest = manifest.with_variants(name, variants)
+    return manifest
 
 
 def choose_threshold(
@@ -162,7 +183,10 @@ def _run_all(
     manifest = bundle.manifest
     graphs = [graph for graph in (MAIN_GRAPH, SMALL_GRAPH) if graph in manifest.graphs]
     variants = manifest.graphs[MAIN_GRAPH].variants
-    choices = [("cpu", "fp32"), *((v.runtimes[0], v.name) for v in variants if v.name == "int8")]
+    choices = [
+        ("cpu", "fp32"),
+        *((name, v.name) for v in variants if v.name == "int8" for name in v.runtimes),
+    ]
     with ExitStack() as stack:
         opened: list[Mapping[str, Runtime]] = [
             {

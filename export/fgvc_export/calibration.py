@@ -19,10 +19,11 @@ from fgvc.machine import usable_cores
 from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, Calibration, Manifest
 from fgvc.parallel import chunks, map_ahead
 from fgvc.progress import progress_bar
-from fgvc.runtimes import Runtime, open_runtime, unavailable
+from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, concatenate
 from fgvc_export.fitting import Labels, class_means, class_sums, fit_familiarity, fit_temperature
 from fgvc_export.heldout import HeldOut, example_photos
+from fgvc_export.verification import FLOAT_RUNTIMES
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import class_numbers
 
@@ -104,12 +105,11 @@ def calibrated(bundle: Bundle, held_out: HeldOut, learnt: PhotoSet) -> Manifest:
 
 
 def _open_all(bundle: Bundle) -> Iterator[Runtime]:
-    """FP16 shares FP32's calibration, and TensorRT's INT8 the CPU's."""
+    """The float variants share FP32's calibration, and all INT8 engines ONNX Runtime's."""
     options = RuntimeOptions()
-    floats = "cpu" if unavailable("cuda", options) else "cuda"
     for graph in bundle.manifest.graphs:
-        yield open_runtime(bundle, graph, floats, "fp32", options)
-        if "int8" in bundle.variants(graph, "cpu").values():
+        yield open_runtime(bundle, graph, FLOAT_RUNTIMES, "fp32", options)
+        if "int8" in bundle.variants(graph, "cpu"):
             yield open_runtime(bundle, graph, "cpu", "int8", options)
 
 

@@ -35,7 +35,9 @@ def export_command(
     tensorrt: Annotated[
         bool, Option("--tensorrt", help="Build and cache an engine for this GPU.")
     ] = False,
-    torch: Annotated[bool, Option("--torch", help="Also write the torch program.")] = False,
+    torch: Annotated[
+        bool, Option("--torch", help="As --fp16, and check the torch runtime even without a GPU.")
+    ] = False,
 ) -> None:
     """Strip a run's training-only parts and write a verified bundle.
 

@@ -20,19 +20,20 @@ from fgvc.manifest import (
     Graph,
     Manifest,
     Variant,
+    Verification,
     is_quantised,
 )
-from fgvc.runtimes import require_runtime
+from fgvc.runtimes import require_runtime, unavailable
 from fgvc.runtimes.base import RuntimeOptions
-from fgvc_export.budget import judge
+from fgvc_export.budget import judged
 from fgvc_export.calibration import calibrated, obstacle
 from fgvc_export.heldout import held_out_photos, held_out_views
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.staging import earlier_export, staged
 from fgvc_export.trained_on import write_trained_on
-from fgvc_export.verification import reference_for, verify_graph
-from fgvc_export.writers import example_inputs, trace, write_onnx, write_program
+from fgvc_export.verification import reference_for, verify_graph, verify_on_openvino
+from fgvc_export.writers import example_inputs, trace, write_onnx
 from fgvc_train.errors import DataError
 from fgvc_train.first_stage import load_first_stage
 from fgvc_train.methods.base import Method
@@ -42,7 +43,6 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_DROP = 1.0
 _INT8_FILES = {"cpu": "{}.int8.onnx", "tensorrt": "{}.int8-symmetric.onnx"}
-_ONNX_RUNTIMES = ("tensorrt", "cuda", "cpu")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Formats:
     """What to write besides the FP32 graph."""
 
     fp16: bool = False
-    torch: bool = False
+    torch: bool = False  # FP16, checked on the torch runtime even without a GPU
     tensorrt: bool = False
     int8: bool = False
     cascade: bool = False
@@ -112,25 +112,21 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
             files={path.name: sha256(path) for path in sorted(folder.iterdir())},
             dropped=dropped,
         )
-        bundle = Bundle(folder, manifest)
-        records = [
-            record
-            for name, source in sources.items()
-            for record in verify_graph(
-                bundle, name, reference_for(source.model, name, photos[name]), formats.tensorrt
-            )
-        ]
+        bundle, records = Bundle(folder, manifest), list[Verification]()
+        for name, source in sources.items():
+            reference = reference_for(source.model, name, photos[name])
+            records += verify_graph(bundle, name, reference, formats.tensorrt, formats.torch)
+            bundle = verify_on_openvino(bundle, name, reference)
         write_trained_on(folder, own)
         manifest = calibrated(bundle, held_out, own)
-        bundle = Bundle(folder, manifest)
-        findings: dict[str, object] = {}
+        manifest = manifest.model_copy(
+            update={"verifications": (*records, *manifest.verifications)}
+        )
         if formats.int8 or formats.cascade:
             max_drop = DEFAULT_MAX_DROP if formats.max_drop is None else formats.max_drop
-            verdict = judge(bundle, held_out_views(run.config, held_out.photos), max_drop)
-            records += verdict.records
-            findings = {"max_drop": max_drop, "cascade_threshold": verdict.cascade_threshold}
-        findings["verifications"] = tuple(records)
-        write_record(folder / MANIFEST_FILE, manifest.model_copy(update=findings))
+            views = held_out_views(run.config, held_out.photos)
+            manifest = judged(Bundle(folder, manifest), views, max_drop)
+        write_record(folder / MANIFEST_FILE, manifest)
     return Bundle.open(out)
 
 
@@ -149,7 +145,6 @@ def _including(earlier: Manifest, formats: Formats) -> Formats:
     return replace(
         formats,
         fp16=formats.fp16 or f"{MAIN_GRAPH}.fp16.onnx" in earlier.files,
-        torch=formats.torch or f"{MAIN_GRAPH}.pt2" in earlier.files,
         int8=formats.int8 or _INT8_FILES["cpu"].format(MAIN_GRAPH) in earlier.files,
         tensorrt=formats.tensorrt or _INT8_FILES["tensorrt"].format(MAIN_GRAPH) in earlier.files,
         cascade=formats.cascade or SMALL_GRAPH in earlier.graphs,
@@ -171,22 +166,19 @@ def _write_graph(
         variants.append(variant)
         return folder / variant.file
 
-    path = add(Variant(name="fp32", file=f"{name}.onnx", runtimes=_ONNX_RUNTIMES))
+    path = add(Variant(name="fp32", file=f"{name}.onnx"))
     write_onnx(trace(fp32, example), source.inputs, list(outputs), path)
     if formats.fp16 or formats.torch:
-        program = trace(in_fp16(fp32), example)
-        if formats.torch:
-            write_program(
-                program, add(Variant(name="fp16", file=f"{name}.pt2", runtimes=("torch",)))
-            )
-        if formats.fp16:
-            path = add(Variant(name="fp16", file=f"{name}.fp16.onnx", runtimes=_ONNX_RUNTIMES))
-            write_onnx(program, source.inputs, list(outputs), path)
+        path = add(Variant(name="fp16", file=f"{name}.fp16.onnx"))
+        write_onnx(trace(in_fp16(fp32), example), source.inputs, list(outputs), path)
     if formats.int8 and is_quantised(name):
-        paths = {
-            runtime: add(Variant(name="int8", file=file.format(name), runtimes=(runtime,)))
-            for runtime, file in _INT8_FILES.items()
-            if runtime == "cpu" or formats.tensorrt
-        }
+        forms = {"cpu": ("cpu", "openvino")} | (
+            {"tensorrt": ("tensorrt",)} if formats.tensorrt else {}
+        )
+        paths = {}
+        for form, runtimes in forms.items():
+            here = tuple(r for r in runtimes if not unavailable(r, RuntimeOptions()))
+            file = _INT8_FILES[form].format(name)
+            paths[form] = add(Variant(name="int8", file=file, runtimes=here))
         write_int8(fp32, list(outputs), photos, paths)
     return Graph(inputs=source.inputs, outputs=outputs, variants=tuple(variants), size=size)

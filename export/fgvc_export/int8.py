@@ -1,6 +1,7 @@
 """Static INT8 quantisation of a graph's backbones, as standard Q/DQ operators.
 
-Heads, gates, zooms and searches stay in float, and so does a backbone that its method spares.
+Heads, gates, zooms and searches stay in float, and so does a backbone that its method spares. In
+TensorRT's form, the backbones' other layers are in FP16.
 """
 
 import logging
@@ -12,13 +13,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantType, quantize_static
 
 from fgvc.colour import Pixels
 from fgvc.errors import FgvcError
-from fgvc_export.modules import FromPixels, reducible_backbones
+from fgvc_export.modules import FromPixels, in_fp16, reducible_backbones
 from fgvc_export.rounding import round_filters
 from fgvc_export.stems import NormaliseRows, widen_stems
 from fgvc_export.writers import example_inputs, to_onnx, to_proto, trace
@@ -26,6 +28,8 @@ from fgvc_export.writers import example_inputs, to_onnx, to_proto, trace
 CALIBRATION_PHOTOS = 64
 # A range is the mean over batches of this size of their extremes, so one odd photo cannot widen it.
 _BATCH = 8
+# It only adds to opset 18, and GridSample keeps the name of its mode.
+_OPSET_WITH_FP16_SCALES = 19
 _AVERAGED = {"CalibMovingAverage": True}
 
 _FORMS: dict[str, dict[str, Any]] = {
@@ -59,27 +63,33 @@ def write_int8(
     reducible = [backbone for backbone in reducible_backbones(module) if backbone.quantisable]
     for backbone in reducible:
         widen_stems(backbone)
-    model = to_onnx(trace(module, example_inputs(1, size)), ["image"], outputs)
     scopes = tuple(
         f"{name}."
         for name, part in module.named_modules(remove_duplicate=False)
         if part in reducible
     )
-    in_backbones = {
-        node.name
-        for node in model.graph
-        for scope in literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if scope.startswith(scopes)
-    }
     for form, path in paths.items():
+        # TensorRT computes each layer in the type that the file gives it.
+        source = in_fp16(module) if form == "tensorrt" else module
+        model = to_onnx(trace(source, example_inputs(1, size)), ["image"], outputs)
+        in_backbones = {
+            node.name
+            for node in model.graph
+            for scope in literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+            if scope.startswith(scopes)
+        }
         proto = to_proto(model)
         layers = _layers(proto.graph, in_backbones)
         if not layers:  # The quantiser would take an empty list for all.
             raise FgvcError("No layer of this model can be quantised. Export it without --int8.")
         _round_weights(proto.graph, layers, 64 if _FORMS[form].get("reduce_range") else 127)
+        if form == "tensorrt":
+            proto.opset_import[0].version = _OPSET_WITH_FP16_SCALES
         onnx.save(proto, path)
         joints = _joints(proto.graph, layers) if form == "cpu" else []
         _quantise(path, layers + joints, photos, form)
+        if form == "tensorrt":
+            _rescale_weights(path)
 
 
 def _layers(graph: onnx.GraphProto, names: set[str | None]) -> list[onnx.NodeProto]:
@@ -101,11 +111,28 @@ def _round_weights(graph: onnx.GraphProto, layers: list[onnx.NodeProto], steps: 
     for weight in graph.initializer:
         if weight.name in operators:
             values = numpy_helper.to_array(weight)
+            kind = values.dtype
             if operators[weight.name] == "MatMul":  # [in, out]
                 values = round_filters(values.T, steps).T
             else:
                 values = round_filters(values, steps)
-            weight.CopyFrom(numpy_helper.from_array(values, weight.name))
+            weight.CopyFrom(numpy_helper.from_array(values.astype(kind), weight.name))
+
+
+def _rescale_weights(path: Path) -> None:
+    """Where a scale would be subnormal in FP16, the quantiser writes 1, which erases the filter."""
+    model = onnx.load(path)
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] in constants:
+            weight, scale = (constants[name] for name in node.input[:2])
+            axis = onnx.helper.get_node_attr_value(node, "axis")
+            filters = np.moveaxis(numpy_helper.to_array(weight), axis, 0)
+            exact = np.abs(filters, dtype=np.float32).reshape(len(filters), -1).max(1) / 127
+            steps = exact.astype(np.float16)
+            steps = np.where(steps > exact, steps, np.nextafter(steps, np.float16(np.inf)))
+            scale.CopyFrom(numpy_helper.from_array(steps, scale.name))
+    onnx.save(model, path)
 
 
 def _joints(graph: onnx.GraphProto, layers: list[onnx.NodeProto]) -> list[onnx.NodeProto]:

@@ -7,6 +7,7 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from fgvc_export.blocks import simplify_blocks
 from fgvc_train.backbone import Backbone
 
 
@@ -24,8 +25,9 @@ class FromPixels(nn.Module):
 
 
 def in_fp32(module: FromPixels, example: tuple[Tensor, ...]) -> FromPixels:
-    """A copy with its batch norms folded. In FP16 a small variance would round to zero."""
+    """A copy with its batch norms and scales folded. In FP16 a small one would round to zero."""
     module = deepcopy(module).eval().requires_grad_(False)
+    simplify_blocks(module)
     for parent, convolution, norm in _convolutions_into_norms(module, example):
         old_norm = parent.get_submodule(norm)
         setattr(parent, convolution, fuse_conv_bn_eval(getattr(parent, convolution), old_norm))  # type: ignore[arg-type]

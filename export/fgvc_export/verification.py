@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from fgvc.agreement import Outputs, agreeing_share, decided_rows, require_agreement
 from fgvc.bundle import Bundle
 from fgvc.colour import Pixels
+from fgvc.errors import FgvcError
 from fgvc.manifest import PAIR_GRAPH, Variant, Verification
-from fgvc.runtimes import Runtime, fastest_variant, open_runtime, unavailable
+from fgvc.runtimes import Runtime, choices, open_runtime, unavailable
 from fgvc.runtimes.base import RuntimeOptions, concatenate
 from fgvc_export.heldout import HeldOut
 from fgvc_export.statistics import paired_difference
@@ -23,6 +24,9 @@ from fgvc_train.methods.base import Method, Tensors
 logger = logging.getLogger(__name__)
 
 _BATCH = 8
+_OPTIONS = RuntimeOptions(max_batch=_BATCH)
+# The GPU runtimes that start in seconds, and the one that all others check themselves against.
+FLOAT_RUNTIMES = ("torch", "cuda", "cpu")
 
 
 class Reference(NamedTuple):
@@ -54,34 +58,62 @@ def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
 
 
 def verify_graph(
-    bundle: Bundle,
-    graph: str,
-    reference: Reference,
-    tensorrt: bool,
+    bundle: Bundle, graph: str, reference: Reference, on_tensorrt: bool, on_torch: bool
 ) -> Iterator[Verification]:
-    """One record for each variant and runtime checked, or a `VerificationError`."""
-    engine_variant = fastest_variant(bundle, graph, "tensorrt")
-    for variant in bundle.manifest.graphs[graph].variants:
-        if variant.name == "int8":
-            continue  # It is judged by its accuracy instead.
-        checks = [_best_check(variant)]
-        if tensorrt and "tensorrt" in variant.runtimes and variant.name == engine_variant:
+    """One record for each float file and runtime checked, or a `VerificationError`."""
+    precisions = [v.name for v in bundle.manifest.graphs[graph].variants if v.name != "int8"]
+    for precision in precisions:
+        # On a GPU if there is one, since a CPU does not round FP16 the way a GPU does.
+        checks: list[tuple[str | Sequence[str], RuntimeOptions]] = [(FLOAT_RUNTIMES, _OPTIONS)]
+        if on_torch and precision == "fp16" and unavailable("torch", _OPTIONS):
+            checks.append(("torch", RuntimeOptions(device="cpu")))
+        if on_tensorrt and precision == next(choices(bundle, graph, ["tensorrt"]))[1]:
             checks.append(("tensorrt", RuntimeOptions()))
-        for name, options in checks:
-            with closing(open_runtime(bundle, graph, name, variant.name, options)) as runtime:
+        for names, options in checks:
+            with closing(open_runtime(bundle, graph, names, precision, options)) as runtime:
                 yield verify_runtime(runtime, reference)
 
 
-def _best_check(variant: Variant) -> tuple[str, RuntimeOptions]:
-    """On a GPU if there is one, since a CPU does not round FP16 the way a GPU does."""
-    on_gpu, on_cpu = ("torch", "torch") if "torch" in variant.runtimes else ("cuda", "cpu")
-    options = RuntimeOptions(max_batch=8)
-    if unavailable(on_gpu, options) is None:
-        return on_gpu, options
-    return on_cpu, RuntimeOptions(device="cpu", max_batch=4)
+def verify_on_openvino(bundle: Bundle, graph: str, reference: Reference) -> Bundle:
+    """The bundle with OpenVINO's records, and with bf16 if the graph bears it.
+
+    Nobody asked for either, so a failure leaves them out rather than stop the export.
+    """
+    if unavailable("openvino", RuntimeOptions()):
+        return bundle
+    described = bundle.manifest.graphs[graph]
+    file = bundle.variants(graph, "openvino")["fp32"]
+    trials = {"fp32": described.variants}
+    # OpenVINO has one switch for the whole graph, and 8 bits cannot place a zoom to the pixel.
+    if "boxes" not in described.outputs:
+        bf16 = Variant(name="bf16", file=file, runtimes=("openvino",))
+        trials["bf16"] = (*described.variants, bf16)
+    for precision, variants in trials.items():
+        manifest = bundle.manifest.with_variants(graph, variants)
+        trial = Bundle(bundle.folder, manifest)
+        try:
+            with closing(open_runtime(trial, graph, "openvino", precision, RuntimeOptions())) as r:
+                records = (*manifest.verifications, verify_runtime(r, reference, "{}."))
+        except (FgvcError, RuntimeError) as error:
+            logger.info("%s is not offered as %s on OpenVINO: %s", file, precision, error)
+            break
+        bundle = Bundle(bundle.folder, manifest.model_copy(update={"verifications": records}))
+    return bundle
 
 
-def verify_runtime(runtime: Runtime, against: Reference) -> Verification:
+def _refusal(runtime: Runtime) -> str:
+    return (
+        f"{runtime.file.path.name} as {runtime} disagrees with the training model: {{}}. No bundle "
+        "was written. "
+        + (
+            "This network may not bear FP16: export it without --fp16 and --torch."
+            if runtime.file.precision == "fp16"
+            else "Upgrade torch and onnxscript, or try another backbone."
+        )
+    )
+
+
+def verify_runtime(runtime: Runtime, against: Reference, complaint: str = "") -> Verification:
     inputs, labels, reference = against
     file, count = runtime.file, len(inputs[0])
     # A lone image first: a batch axis that tracing froze would show here.
@@ -91,13 +123,7 @@ def verify_runtime(runtime: Runtime, against: Reference) -> Verification:
         {name: values for name, values in reference.items() if name in outputs},
         outputs,
         file.precision,
-        f"{file.path.name} as {runtime} disagrees with the training model: {{}}. No bundle was "
-        "written. "
-        + (
-            "This network may not bear FP16: export it without --fp16 and --torch."
-            if file.precision == "fp16"
-            else "Upgrade torch and onnxscript, or try another backbone."
-        ),
+        complaint or _refusal(runtime),
     )
     expected, actual = reference["logits"], outputs["logits"]
     correct, before = (logits.argmax(1) == labels for logits in (actual, expected))

@@ -1,4 +1,4 @@
-"""Tracing a module, and writing it as ONNX or as a torch program."""
+"""Tracing a module, and writing it as ONNX."""
 
 import logging
 import warnings
@@ -27,10 +27,7 @@ def example_inputs(count: int, size: int) -> tuple[Tensor, ...]:
 def trace(module: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
     batch = {0: torch.export.Dim("batch", min=1)}
     with _quietly():
-        program = torch.export.export(module, example, dynamic_shapes=((batch,) * len(example),))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It names paths on this machine.
-    return program
+        return torch.export.export(module, example, dynamic_shapes=((batch,) * len(example),))
 
 
 def write_onnx(
@@ -72,12 +69,6 @@ def to_proto(model: onnx_ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def write_program(program: ExportedProgram, path: Path) -> None:
-    program.example_inputs = None
-    with _quietly():
-        torch.export.save(program, path)
-
-
 def _tidy(graph: onnx.GraphProto) -> None:
     """Call the batch axis "batch", and drop the notes that the exporter leaves on values."""
     traced = graph.input[0].type.tensor_type.shape.dim[0].dim_param
@@ -91,7 +82,7 @@ def _tidy(graph: onnx.GraphProto) -> None:
 
 
 def _cast_first(graph: onnx.GraphProto) -> None:
-    """TensorRT documents uint8 for Cast alone, and a ViT also reads its input's shape."""
+    """TensorRT documents uint8 for Cast alone, and some networks also read their input's shape."""
     for image in graph.input:
         readers = [node for node in graph.node if image.name in node.input]
         shapes = [node for node in readers if node.op_type == "Shape"]

@@ -2,21 +2,23 @@
 
 import logging
 import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from fgvc.bundle import Bundle
-from fgvc.errors import FgvcError, RuntimeUnavailableError, install_command
+from fgvc.bundle import Bundle, GraphFile
+from fgvc.errors import BundleError, FgvcError, RuntimeUnavailableError, install_command
+from fgvc.manifest import Precision
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.replicas import Replicas
 
 __all__ = [
     "RUNTIMES",
     "Runtime",
-    "fastest_variant",
+    "choices",
     "open_runtime",
     "require_runtime",
     "unavailable",
@@ -38,39 +40,52 @@ class Entry(NamedTuple):
     """
 
     extras: str
-    variants: tuple[str, ...]  # fastest first
-    automatic: bool = True
+    variants: tuple[Precision, ...]
+    on_gpu: bool
 
 
-# Fastest first.
+# Fastest first, for one precision.
 RUNTIMES = {
-    "tensorrt": Entry("gpu,tensorrt", ("int8", "fp16", "fp32")),
-    "cuda": Entry("gpu", ("fp16", "fp32")),
-    "torch": Entry("train,gpu", ("fp16",), automatic=False),
-    "cpu": Entry("cpu", ("int8", "fp32", "fp16")),
+    "tensorrt": Entry("gpu,tensorrt", ("int8", "fp16", "fp32"), on_gpu=True),
+    "torch": Entry("train,gpu", ("fp16", "fp32"), on_gpu=True),
+    "cuda": Entry("gpu", ("fp16", "fp32"), on_gpu=True),
+    "openvino": Entry("cpu", ("int8", "bf16", "fp32"), on_gpu=False),
+    "cpu": Entry("cpu", ("int8", "fp32", "fp16"), on_gpu=False),
 }
+# Fastest first. A CPU computes FP16 in FP32, and converting costs time.
+_GPU_PRECISIONS: tuple[Precision, ...] = ("int8", "fp16", "fp32")
+_CPU_PRECISIONS: tuple[Precision, ...] = ("int8", "bf16", "fp32", "fp16")
 
 
 def open_runtime(
-    bundle: Bundle, graph: str, name: str, variant: str, options: RuntimeOptions
+    bundle: Bundle, graph: str, runtime: str | Sequence[str], variant: str, options: RuntimeOptions
 ) -> Runtime:
-    name = _fastest(options) if name == "auto" else name
-    runtime = require_runtime(name, options)
-    if variant == "auto":
-        variant = fastest_variant(bundle, graph, name)
-    elif variant not in RUNTIMES[name].variants:
-        choices = ", ".join(RUNTIMES[name].variants)
-        raise FgvcError(f"The {name} runtime has no variant '{variant}'. Use auto, {choices}.")
-    file = bundle.graph_file(graph, name, variant)
-    with ExitStack() as opened:
-        replicas = [opened.enter_context(closing(runtime(file, o))) for o in options.per_device()]
-        opened.pop_all()
-    return replicas[0] if len(replicas) == 1 else Replicas(replicas)
+    """The fastest that starts and passes its check, of `auto`, one runtime or a list of them."""
+    names = _usable(runtime, options)
+    found = [(n, p) for n, p in choices(bundle, graph, names) if variant in ("auto", p)]
+    if not found:
+        _refuse(bundle, graph, names, variant)
+    *faster, last = found
+    for name, precision in faster:
+        file = bundle.graph_file(graph, name, precision)  # Damage is no reason to go on.
+        try:
+            return _open(name, file, options)
+        except Exception as error:  # Each engine fails with types of its own.
+            logger.warning(
+                "%s cannot run as %s on the %s runtime, so the next fastest is tried. %s",
+                *(file.path.name, precision, name, error),
+            )
+    return _open(last[0], bundle.graph_file(graph, *last), options)
 
 
-def fastest_variant(bundle: Bundle, graph: str, name: str) -> str:
-    present, preferred = bundle.variants(graph, name).values(), RUNTIMES[name].variants
-    return next((choice for choice in preferred if choice in present), preferred[0])
+def choices(bundle: Bundle, graph: str, names: Sequence[str]) -> Iterator[tuple[str, Precision]]:
+    """Each of these runtimes with each variant that the bundle has for it, fastest first."""
+    for on_gpu, precisions in (True, _GPU_PRECISIONS), (False, _CPU_PRECISIONS):
+        for precision in precisions:
+            for name, entry in RUNTIMES.items():
+                suits = name in names and entry.on_gpu == on_gpu and precision in entry.variants
+                if suits and precision in bundle.variants(graph, name):
+                    yield name, precision
 
 
 def unavailable(name: str, options: RuntimeOptions) -> str | None:
@@ -101,6 +116,55 @@ def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
     return runtime
 
 
+def _open(name: str, file: GraphFile, options: RuntimeOptions) -> Runtime:
+    runtime = require_runtime(name, options)
+    with ExitStack() as opened:
+        replicas = [opened.enter_context(closing(runtime(file, o))) for o in options.per_device()]
+        opened.pop_all()
+    return replicas[0] if len(replicas) == 1 else Replicas(replicas)
+
+
+def _usable(runtime: str | Sequence[str], options: RuntimeOptions) -> list[str]:
+    """Those of the runtimes asked for that this machine can start. There is at least one."""
+    if isinstance(runtime, str) and runtime != "auto":
+        require_runtime(runtime, options)
+        return [runtime]
+    wants_gpu = options.device.startswith("cuda")
+    reasons = {
+        name: unavailable(name, options)
+        for name in (RUNTIMES if runtime == "auto" else runtime)
+        if options.device == "auto" or RUNTIMES[name].on_gpu == wants_gpu
+    }
+    names = [name for name, reason in reasons.items() if reason is None]
+    if not names:
+        # The last needs the least, so its reason is the one to mend.
+        raise RuntimeUnavailableError(list(reasons.values())[-1])
+    if reasons.get("cuda") and not RUNTIMES[names[0]].on_gpu and shutil.which("nvidia-smi"):
+        _warn_once(f"This machine's GPU stays unused. {reasons['cuda']}")
+    return names
+
+
+def _refuse(bundle: Bundle, graph: str, names: Sequence[str], variant: str) -> NoReturn:
+    known = dict.fromkeys(precision for name in names for precision in RUNTIMES[name].variants)
+    runtime = f"{' or '.join(names)} runtime"
+    if variant not in known:
+        raise FgvcError(f"The {runtime} has no variant '{variant}'. Use auto, {', '.join(known)}.")
+    present = dict.fromkeys(precision for _, precision in choices(bundle, graph, names))
+    how = {
+        "bf16": "on a CPU with bf16, where export adds it if the model bears it",
+        "int8": "with --int8 --tensorrt" if names[0] == "tensorrt" else "with --int8",
+    }.get(variant, f"with --{variant}")
+    raise BundleError(
+        f"{bundle.folder} has no {variant} variant for the {runtime}. Use --variant "
+        f"{' or '.join(present)}, or export it again {how}."
+    )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
 @cache
 def _require_one_onnxruntime() -> None:
     cpu, gpu = (
@@ -111,20 +175,3 @@ def _require_one_onnxruntime() -> None:
         raise RuntimeUnavailableError(
             f"onnxruntime and onnxruntime-gpu have overwritten each other's files. {_REINSTALL}"
         )
-
-
-def _fastest(options: RuntimeOptions) -> str:
-    reasons: dict[str, str] = {}
-    for name, entry in RUNTIMES.items():
-        if entry.automatic:
-            reason = unavailable(name, options)
-            if reason is None:
-                if name == "cpu" and options.device == "auto" and _has_gpu():
-                    logger.warning("This machine's GPU stays unused. %s", reasons["cuda"])
-                return name
-            reasons[name] = reason
-    raise RuntimeUnavailableError(reasons["cuda" if options.device.startswith("cuda") else "cpu"])
-
-
-def _has_gpu() -> bool:
-    return shutil.which("nvidia-smi") is not None

@@ -23,6 +23,8 @@ class RuntimeOptions:
     device: str = "auto"
     max_batch: int | None = None
     threads: int | None = None
+    # Whether to spend minutes at the first start on faster kernels.
+    compile: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", self.device):
@@ -98,6 +100,13 @@ class Runtime(ABC):
                         f"'{name}' takes uint8 images of shape {shape}, "
                         f"not {image.dtype} of shape {image.shape}."
                     )
+
+
+def require_cpu(runtime: str, options: RuntimeOptions) -> None:
+    if options.device.startswith("cuda"):
+        raise RuntimeUnavailableError(
+            f"The {runtime} runtime cannot run on {options.device}. Use the cuda runtime."
+        )
 
 
 def concatenate(parts: Sequence[Outputs]) -> Outputs:

@@ -10,9 +10,8 @@ import onnxruntime
 
 from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
-from fgvc.errors import RuntimeUnavailableError
 from fgvc.machine import usable_cores
-from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate
+from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate, require_cpu
 
 _LARGEST_BATCHED = 256
 
@@ -56,7 +55,8 @@ class CpuRuntime(Runtime):
         # Threads that spin while they wait take the cores from decoding and from other graphs.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.intra_op.spin_duration_us", "50")
-        if self.file.path.name not in self.file.bundle.variants(self.file.graph_name, self.name):
+        own = self.file.bundle.variants(self.file.graph_name, self.name)
+        if self.file.path.name not in own.values():
             # As the reference for TensorRT's INT8. Integer kernels could saturate on its 8 bits.
             settings.add_session_config_entry("session.disable_quant_qdq", "1")
         return onnxruntime.InferenceSession(self.file.path, settings, ["CPUExecutionProvider"])
@@ -80,8 +80,5 @@ class CpuRuntime(Runtime):
 
 
 def runtime_for(options: RuntimeOptions) -> type[Runtime]:
-    if options.device.startswith("cuda"):
-        raise RuntimeUnavailableError(
-            f"The cpu runtime cannot run on {options.device}. Use the cuda runtime."
-        )
+    require_cpu("cpu", options)
     return CpuRuntime

@@ -3,12 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from io import StringIO
+from pathlib import Path
 
+import onnx_ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from fgvc.agreement import makes_choices
 from fgvc.errors import RuntimeUnavailableError, install_command
+from fgvc.runtimes.attention import with_fused_attention
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.cpu import session_options
 from fgvc.runtimes.gpu import find_gpu
@@ -28,7 +31,12 @@ _FAILURES = (
 class CudaRuntime(GpuRuntime):
     name = "cuda"
 
+    def _tuning(self) -> str | None:
+        self._fused, blocks = with_fused_attention(self.file.path)
+        return "fused attention" if blocks else None
+
     def _load(self) -> None:
+        source = onnx_ir.to_proto(self._fused).SerializeToString() if self.tuned else self.file.path
         # ONNX Runtime keeps CUDA graphs per thread, and would capture again on any other.
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "fgvc-cuda"))
         with redirect_stdout(StringIO()) as loader_output:
@@ -46,11 +54,11 @@ class CudaRuntime(GpuRuntime):
             # plan may use TF32 even so, which is left to the start-up check.
             "use_tf32": int(half and not makes_choices(self.file.graph.outputs)),
         }
-        # Tensor cores want channels last. But in that layout ONNX Runtime moves a ViT's arithmetic
-        # on shapes to the GPU, and then cannot capture the graph.
+        # Tensor cores want channels last. But in that layout ONNX Runtime may move arithmetic on
+        # shapes to the GPU, and then cannot capture the graph.
         for channels_last in (1, 0) if half else (0,):
             try:
-                self._session = self._open(provider | {"prefer_nhwc": channels_last})
+                self._session = self._open(source, provider | {"prefer_nhwc": channels_last})
                 break
             except _FAILURES as error:
                 if not channels_last:
@@ -68,11 +76,13 @@ class CudaRuntime(GpuRuntime):
         # What really fails is raised as well.
         onnxruntime.set_default_logger_severity(_FATAL)
 
-    def _open(self, provider: dict[str, object]) -> onnxruntime.InferenceSession:
+    def _open(
+        self, source: Path | bytes, provider: dict[str, object]
+    ) -> onnxruntime.InferenceSession:
         options = session_options()
         options.log_severity_level = _FATAL
         return onnxruntime.InferenceSession(
-            self.file.path, options, [(_PROVIDER, provider)], enable_fallback=0
+            source, options, [(_PROVIDER, provider)], enable_fallback=0
         )
 
     def _capture(self, size: int) -> Launch:

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import runtime as cudart
 
-from fgvc.errors import FgvcError, RuntimeUnavailableError
+from fgvc.errors import FgvcError, RuntimeUnavailableError, too_old
+
+# The compute capability that CUDA 13 needs, though its driver still runs older GPUs.
+OLDEST_GPU = (7, 5)
 
 
 class Gpu(NamedTuple):
@@ -39,6 +42,10 @@ def find_gpu(number: int) -> Gpu:
         )
     properties = checked(cudart.cudaGetDeviceProperties(number))
     name = properties.name.decode().rstrip("\0")
+    if (properties.major, properties.minor) < OLDEST_GPU:
+        raise RuntimeUnavailableError(
+            too_old(name, (properties.major, properties.minor), OLDEST_GPU)
+        )
     return Gpu(number, name, f"sm{properties.major}{properties.minor}")
 
 

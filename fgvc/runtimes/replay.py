@@ -3,9 +3,12 @@
 A CUDA graph replays a whole network with one call, but fixes every shape and address. So each
 input and output has one device buffer, a graph is captured for each of a few batch sizes, and a
 batch runs at the next size up. Rows never mix, so whatever the spare rows hold is harmless.
+
+While one batch runs, the next is uploaded on a stream of its own, to a second buffer on the GPU.
 """
 
 import ctypes
+import logging
 import threading
 from abc import abstractmethod
 from bisect import bisect_left
@@ -26,6 +29,8 @@ from fgvc.runtimes.gpu import checked, find_gpu
 from fgvc.runtimes.startup import check_against_fp32, padded_sizes
 from fgvc.runtimes.turns import Turns
 
+logger = logging.getLogger(__name__)
+
 # Queues one batch on the runtime's stream, without waiting for it.
 Launch = Callable[[], object]
 
@@ -45,9 +50,13 @@ class DeviceBuffer(NamedTuple):
 
 
 class _Staging(NamedTuple):
-    """One caller's pinned copies of the device buffers, and the events that say they are done."""
+    """What one caller needs to bring a batch to the GPU and its outputs back."""
 
-    arrays: dict[str, NDArray[Any]]
+    arrays: dict[str, NDArray[Any]]  # pinned, for each input and output
+    uploads: dict[str, int]  # addresses on the GPU, for each input
+    stream: int
+    # Events: that the upload is done, and that the batch is, for two ways of waiting.
+    uploaded: Any
     spinning: Any
     sleeping: Any
 
@@ -56,17 +65,33 @@ class GpuRuntime(Runtime):
     """A subclass loads its network in `_load` and says in `_capture` how a batch is launched."""
 
     max_batch = 32
-    # One caller fills its pinned buffers while the other's batch runs.
+    # One caller fills its pinned buffers and uploads them while the other's batch runs.
     concurrency = 2
 
     def __init__(self, file: GraphFile, options: RuntimeOptions) -> None:
         super().__init__(file, options)
+        self.options = options
         self.gpu = find_gpu(options.gpu_index)
         self.device = str(self.gpu)
         self.batch_sizes = padded_sizes(self.max_batch)
         self._enqueueing = threading.Lock()
-        self._idle: SimpleQueue[_Staging] = SimpleQueue()
         checked(cudart.cudaSetDevice(self.gpu.number))
+        if tuning := self._tuning():
+            try:
+                self._start(tuned=True)
+                return
+            except Exception as error:  # Each engine fails with types of its own.
+                logger.warning("%s goes on without %s, and is slower. %s", self, tuning, error)
+        self._start(tuned=False)
+
+    def _tuning(self) -> str | None:
+        """What `_load` adds while `self.tuned` is set. If that fails, it is called without."""
+        return None
+
+    def _start(self, tuned: bool) -> None:
+        """Load, capture and check. If that fails, all that it took on the GPU is freed."""
+        self.tuned = tuned
+        self._idle: SimpleQueue[_Staging] = SimpleQueue()
         with ExitStack() as self._resources:
             self._allocate()
             self._load()
@@ -106,22 +131,26 @@ class GpuRuntime(Runtime):
             # Spinning wakes sooner; under load, decoding has a better use for the core.
             done = staging.spinning if count == 1 else staging.sleeping
             checked(cudart.cudaSetDevice(self.gpu.number))
-            with self._enqueueing:
+            sources = {name: staging.arrays[name].ctypes.data for name in self.inputs}
+            if count > 1:  # For one image, the detour would cost more than the overlap saves.
                 for name, buffer in self.inputs.items():
-                    self._copy(buffer.address, staging.arrays[name].ctypes.data, buffer, count)
+                    _copy(staging.uploads[name], sources[name], buffer, count, staging.stream)
+                checked(cudart.cudaEventRecord(staging.uploaded, staging.stream))
+                sources = staging.uploads
+            with self._enqueueing:
+                if count > 1:
+                    checked(cudart.cudaStreamWaitEvent(self.stream, staging.uploaded, 0))
+                for name, buffer in self.inputs.items():
+                    _copy(buffer.address, sources[name], buffer, count, self.stream)
                 launch()
                 for name, buffer in self.outputs.items():
-                    self._copy(staging.arrays[name].ctypes.data, buffer.address, buffer, count)
+                    target = staging.arrays[name].ctypes.data
+                    _copy(target, buffer.address, buffer, count, self.stream)
                 checked(cudart.cudaEventRecord(done, self.stream))
             checked(cudart.cudaEventSynchronize(done))
             return {name: staging.arrays[name][:count].copy() for name in self.outputs}
         finally:
             self._idle.put(staging)
-
-    def _copy(self, target: int, source: int, buffer: DeviceBuffer, count: int) -> None:
-        inferred = cudart.cudaMemcpyKind.cudaMemcpyDefault
-        size = count * buffer.row_bytes
-        checked(cudart.cudaMemcpyAsync(target, source, size, inferred, self.stream))
 
     def _own(self, result: tuple[Any, ...], release: Callable[[Any], object]) -> Any:
         handle = checked(result)
@@ -134,21 +163,26 @@ class GpuRuntime(Runtime):
         return address
 
     def _allocate(self) -> None:
-        # The default stream would wait for all other work on the device.
-        stream = cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking)
-        self.stream = int(self._own(stream, cudart.cudaStreamDestroy))
+        self.stream = self._stream()
         graph = self.file.graph
         self.inputs = {name: self._buffer(self.file.image_shape, np.uint8) for name in graph.inputs}
         self.outputs = {
             name: self._buffer(shape, np.float32) for name, shape in graph.outputs.items()
         }
-        checked(cudart.cudaStreamSynchronize(self.stream))
         for _ in range(self.concurrency):
             buffers = self.inputs | self.outputs
             arrays = {name: self._pinned(buffer) for name, buffer in buffers.items()}
-            self._idle.put(
-                _Staging(arrays, self._event(0), self._event(cudart.cudaEventBlockingSync))
-            )
+            uploads = {
+                n: self._buffer(self.file.image_shape, np.uint8).address for n in self.inputs
+            }
+            events = map(self._event, (0, 0, cudart.cudaEventBlockingSync))
+            self._idle.put(_Staging(arrays, uploads, self._stream(), *events))
+        checked(cudart.cudaStreamSynchronize(self.stream))
+
+    def _stream(self) -> int:
+        # The default stream would wait for all other work on the device.
+        stream = cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking)
+        return int(self._own(stream, cudart.cudaStreamDestroy))
 
     def _buffer(self, row_shape: tuple[int, ...], kind: type[np.generic]) -> DeviceBuffer:
         dtype = np.dtype(kind)
@@ -164,3 +198,8 @@ class GpuRuntime(Runtime):
     def _event(self, flags: int) -> Any:
         event = cudart.cudaEventCreateWithFlags(flags | cudart.cudaEventDisableTiming)
         return self._own(event, cudart.cudaEventDestroy)
+
+
+def _copy(target: int, source: int, buffer: DeviceBuffer, count: int, stream: int) -> None:
+    inferred = cudart.cudaMemcpyKind.cudaMemcpyDefault
+    checked(cudart.cudaMemcpyAsync(target, source, count * buffer.row_bytes, inferred, stream))

@@ -1,4 +1,4 @@
-"""The batch sizes that a GPU runtime prepares, and the check that each must pass."""
+"""The batch sizes that a GPU runtime prepares, and the check of what export did not run."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,9 @@ _PROBES = 5
 
 
 def padded_sizes(max_batch: int) -> tuple[int, ...]:
-    """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: from 8 on, under a third of a batch is padding."""
+    """1, 2, 4, 8, 10, 12, 14, 16, 20, ...: from 8 on, under a fifth of a batch is padding."""
     powers = [2**exponent for exponent in range(max_batch.bit_length())]
-    steps = {*powers, *(power * 3 // 2 for power in powers if power >= 8)}
+    steps = {*powers, *(power * n // 4 for power in powers if power >= 8 for n in (5, 6, 7))}
     return (*sorted(size for size in steps if size < max_batch), max_batch)
 
 

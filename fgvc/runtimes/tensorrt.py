@@ -1,7 +1,8 @@
 """TensorRT 10 and 11 through their own API, with engines cached in the bundle."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import tensorrt as trt
@@ -33,19 +34,18 @@ class TensorRtRuntime(GpuRuntime):
         )
         if cached := read_engine(self.engine_path):
             try:
-                self._start(cached, file, options)
+                self._start_engine(cached, file, options)
                 return
             except (RuntimeUnavailableError, VerificationError) as error:
                 logger.warning("%s failed, so it is built again. %s", self.engine_path, error)
         logger.info("Building a TensorRT engine for %s. This can take minutes.", gpu.name)
         checked(cudart.cudaSetDevice(gpu.number))
-        plan = _build(file, max_batch)
-        self._start(plan, file, options)
+        plan = build_engine(file.path, file.graph.inputs, file.image_shape, max_batch)
+        self._start_engine(plan, file, options)
         # Only now has the engine passed its check against the FP32 graph.
         store_engine(self.engine_path, plan)
 
-    def _start(self, plan: bytes, file: GraphFile, options: RuntimeOptions) -> None:
-        """Load an engine and check it. If that fails, all that it took on the GPU is freed."""
+    def _start_engine(self, plan: bytes, file: GraphFile, options: RuntimeOptions) -> None:
         self._plan = plan
         super().__init__(file, options)
         del self._plan
@@ -143,24 +143,26 @@ def runtime_for(options: RuntimeOptions) -> type[Runtime]:
     return TensorRtRuntime
 
 
-def _build(file: GraphFile, max_batch: int) -> bytes:
+def build_engine(
+    path: Path, inputs: Sequence[str], image_shape: Sequence[int], max_batch: int
+) -> bytes:
     builder = _create(trt.Builder)
     # The file's own types set the precision: version 11 has no FP16 flag. This flag's number
     # differs between versions 10 and 11.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, _TRT_LOGGER)
-    if not parser.parse_from_file(str(file.path)):
+    if not parser.parse_from_file(str(path)):
         faults = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise RuntimeUnavailableError(
-            f"TensorRT cannot read {file.path}: {faults}. Use the cuda runtime."
+            f"TensorRT cannot read {path}: {faults}. Use the cuda runtime."
         )
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     # A lone image gets kernels of its own; all other sizes share those tuned for a full batch.
     for smallest, largest in [(1, 1), (2, max_batch)][: min(max_batch, 2)]:
         profile = builder.create_optimization_profile()
-        low, high = (trt.Dims([batch, *file.image_shape]) for batch in (smallest, largest))
-        for name in file.graph.inputs:
+        low, high = (trt.Dims([batch, *image_shape]) for batch in (smallest, largest))
+        for name in inputs:
             profile.set_shape(name, low, high, high)
         _require(config.add_optimization_profile(profile) >= 0, "add a profile")
     plan = builder.build_serialized_network(network, config)

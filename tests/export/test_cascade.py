@@ -134,7 +134,9 @@ def test_the_server_routes_as_python_does(cascade, flags):
 
 def test_the_manifest_records_the_cascade_in_each_variant(cascade):
     run, bundle, *_ = cascade
-    records = [record for record in bundle.manifest.verifications if record.graph == "cascade"]
+    records = [
+        r for r in bundle.manifest.verifications if (r.graph, r.runtime) == ("cascade", "cpu")
+    ]
     assert [(r.variant, r.photos, r.views) for r in records] == [("fp32", 9, 6), ("int8", 9, 6)]
     # The budget allows any answer, so only views that the first stage does not know go on.
     assert all(0 < record.sent_on < 0.5 for record in records)

@@ -68,8 +68,9 @@ def test_the_manifest_records_what_was_dropped_and_checked(run_of, bundle_of):
         "adversarial head": 2 * width,
         "alignment head": 2 * width + 2,
     }
-    assert [record.variant for record in manifest.verifications] == ["fp32", "fp16", "fp16"]
-    for record in manifest.verifications:
+    records = [record for record in manifest.verifications if record.runtime != "openvino"]
+    assert [record.variant for record in records] == ["fp32", "fp16"]
+    for record in records:
         assert record.photos == len(run_of("dcl").photos().split("val"))
         assert record.emulated == (record.variant == "fp16" and record.device == "cpu")
         assert record.max_logit_error < (1e-4 if record.variant == "fp32" else 0.05)
@@ -77,10 +78,11 @@ def test_the_manifest_records_what_was_dropped_and_checked(run_of, bundle_of):
 
 
 def test_exporting_again_adds_to_the_bundle_and_keeps_other_files(run_of, tmp_path):
-    first = export(run_of("dcl"), tmp_path, Formats(torch=True))
+    first = export(run_of("dcl"), tmp_path, Formats())
     (tmp_path / "notes.txt").write_text("mine")
-    second = export(run_of("dcl"), tmp_path, Formats(fp16=True))
-    assert set(second.manifest.files) > {"model.onnx", "model.fp16.onnx", "model.pt2"}
+    second = export(run_of("dcl"), tmp_path, Formats(torch=True))
+    assert set(second.manifest.files) > {"model.onnx", "model.fp16.onnx"}
+    assert ("torch", "fp16") in {(r.runtime, r.variant) for r in second.manifest.verifications}
     assert second.manifest.version == first.manifest.version
     # Engines are keyed on this hash, so they stay valid.
     assert second.manifest.files["model.onnx"] == first.manifest.files["model.onnx"]
@@ -119,7 +121,9 @@ def test_tensorrt_builds_an_engine_or_names_what_is_missing(run_of, tmp_path):
         assert str(caught.value) == reason
         assert not out.exists()
     else:
-        assert export(run_of("dcl"), out, formats).manifest.verifications[-1].runtime == "tensorrt"
+        assert "tensorrt" in {
+            r.runtime for r in export(run_of("dcl"), out, formats).manifest.verifications
+        }
         assert len(list(out.glob("engines/model.fp16-*.engine"))) == 1
 
 

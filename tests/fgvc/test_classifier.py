@@ -110,6 +110,7 @@ def test_a_changed_file_is_refused(copy):
         (lambda manifest: manifest["files"].update({"../model.onnx": "0"}), "damaged"),
         (lambda manifest: manifest["files"].pop("model.onnx"), "has no hash"),
         (lambda manifest: manifest.clear(), "damaged"),
+        (lambda manifest: manifest.update(labels=["a", "b", "a"]), "'a' stands more than once"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(copy, change, message):
@@ -124,8 +125,8 @@ def test_a_missing_variant_says_how_to_get_it(copy):
     )
     with pytest.raises(fgvc.BundleError, match="--fp16"):
         fgvc.load(copy, runtime="cpu", variant="fp16")
-    with pytest.raises(fgvc.BundleError, match="--torch"):
-        fgvc.load(copy, runtime="torch", device="cpu")
+    with pytest.raises(fgvc.BundleError, match="--variant fp32, or export it again with --int8"):
+        fgvc.load(copy, variant="int8")
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,23 @@
-"""The engine cache, and when the runtime builds. TensorRT and CUDA are stand-ins here."""
+"""The engine cache, the GPU runtimes' shared code, and what `auto` does when an engine fails.
 
-import runpy
+TensorRT and CUDA are stand-ins here.
+"""
+
+import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import TensorProto, helper, numpy_helper
 
+import fgvc
 from fgvc.bundle import Bundle
 from fgvc.errors import RuntimeUnavailableError, VerificationError
 from fgvc.probes import probe_images
@@ -18,10 +25,11 @@ from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
 from fgvc.runtimes.engines import engine_path, read_engine, store_engine
-from tests.fgvc.tensorrt_stand_in import MAGIC, Cuda, TensorRt
+from tests.fgvc.gpu_stand_ins import MAGIC, Cuda, TensorRt
 from tests.support import SIZE
 
 OPTIONS = RuntimeOptions(max_batch=3)
+MODULE = "fgvc.runtimes.tensorrt"
 
 
 @pytest.fixture
@@ -37,13 +45,14 @@ def trt(monkeypatch):
     for name, function in stand_in.cuda.functions().items():
         monkeypatch.setattr(cudart, name, function)
     monkeypatch.setitem(sys.modules, "tensorrt", stand_in)
-    return stand_in
+    monkeypatch.delitem(sys.modules, MODULE, raising=False)
+    monkeypatch.setattr(import_module(MODULE), "build_engine", stand_in.build)
+    yield stand_in
+    sys.modules.pop(MODULE, None)  # It is bound to the stand-in.
 
 
 def start(file):
-    # Not imported, so that no other test finds the module bound to a stand-in.
-    runtime_for = runpy.run_module("fgvc.runtimes.tensorrt")["runtime_for"]
-    return runtime_for(OPTIONS)(file, OPTIONS)
+    return import_module(MODULE).runtime_for(OPTIONS)(file, OPTIONS)
 
 
 def serve_once(file):
@@ -194,8 +203,69 @@ def test_an_unchecked_version_is_refused(trt, file, version):
 def test_bindings_without_their_libraries_name_the_install_command(monkeypatch, tmp_path):
     (tmp_path / "tensorrt.py").write_text("raise ImportError('libnvonnxparser.so.11: not found')")
     monkeypatch.syspath_prepend(tmp_path)
-    for name in "tensorrt", "fgvc.runtimes.tensorrt":
+    for name in "tensorrt", MODULE:
         monkeypatch.delitem(sys.modules, name, raising=False)
     reason = unavailable("tensorrt", OPTIONS)
     assert "libnvonnxparser" in reason
     assert "[gpu,tensorrt]" in reason
+
+
+def test_uploads_that_overlap_reach_their_own_batches(trt, file):
+    pixels = probe_images(12, SIZE, SIZE, seed=3)
+    expected = CpuRuntime(file, OPTIONS).run(pixels)["logits"]
+    batches = [slice(start % 9, start % 9 + 1 + start % 3) for start in range(30)]
+    with closing(start(file)) as runtime, ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda rows: runtime.run(pixels[rows])["logits"], batches))
+    for rows, logits in zip(batches, results, strict=True):
+        np.testing.assert_allclose(logits, expected[rows], atol=1e-4)
+
+
+def test_tuning_that_fails_its_check_is_left_out(trt, file, caplog):
+    class Tuned(import_module(MODULE).TensorRtRuntime):
+        def _tuning(self):
+            return "a trick"
+
+        def _load(self):
+            self._plan = (plan_with_other_weights if self.tuned else trt.plan_for)(file.path)
+            super()._load()
+
+    with closing(Tuned(file, OPTIONS)) as runtime:
+        assert not runtime.tuned
+    assert "goes on without a trick" in caplog.text
+    assert "disagrees with the FP32 graph" in caplog.text
+    assert not trt.cuda.memory
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+class TestAuto:
+    def test_it_takes_the_gpu_and_fp16(self, trt, file):
+        with fgvc.load(file.bundle.folder, max_batch=2) as classifier:
+            assert str(classifier.runtime).startswith("fp16 on the tensorrt runtime")
+
+    def test_a_variant_that_fails_gives_way_to_the_next(self, trt, file, caplog):
+        sound = trt.plan_for
+        trt.plan_for = lambda path: b"no engine" if "fp16" in path.name else sound(path)
+        with fgvc.load(file.bundle.folder, max_batch=2) as classifier:
+            assert str(classifier.runtime).startswith("fp32 on the tensorrt runtime")
+        assert "model.fp16.onnx cannot run as fp16 on the tensorrt runtime" in caplog.text
+
+    @pytest.mark.parametrize("plan", [plan_with_other_weights, lambda _: 1 / 0])
+    def test_it_ends_on_the_cpu_and_says_why(self, trt, file, caplog, plan):
+        trt.plan_for = plan
+        assert fgvc.load(file.bundle.folder, max_batch=2).runtime.device == "cpu"
+        assert len(re.findall("disagrees with the FP32 graph|division by zero", caplog.text)) == 2
+        assert not trt.cuda.memory
+
+    @pytest.mark.parametrize("options", [{"device": "cuda"}, {"runtime": "tensorrt"}], ids=str)
+    def test_a_gpu_that_was_asked_for_is_not_replaced_by_the_cpu(self, trt, file, options):
+        trt.plan_for = plan_with_other_weights
+        with pytest.raises(VerificationError):
+            fgvc.load(file.bundle.folder, max_batch=2, **options)
+
+    def test_an_old_gpu_is_named(self, trt, file, caplog, monkeypatch):
+        trt.cuda.gpu.name, trt.cuda.gpu.major = b"Tesla V100", 7
+        monkeypatch.setattr("shutil.which", lambda name: name)
+        assert fgvc.load(file.bundle.folder).runtime.device == "cpu"
+        assert "The Tesla V100 is too old: it has compute capability 7.0" in caplog.text
+        with pytest.raises(RuntimeUnavailableError, match=r"need 7\.5 or more"):
+            fgvc.load(file.bundle.folder, device="cuda")

@@ -1,5 +1,7 @@
 """One contract for every runtime. A case is skipped, with the reason, where it cannot start."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock, patch
 
@@ -15,7 +17,6 @@ from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
 from fgvc.runtimes.replicas import Replicas
 from fgvc.runtimes.startup import check_against_fp32, padded_sizes
-from fgvc.runtimes.torch import load_program
 from fgvc_train.methods import METHODS
 from tests.support import SIZE
 
@@ -32,6 +33,8 @@ IMAGES = probe_images(13, SIZE, SIZE, seed=7)
 def load_or_skip(bundle, name, variant, device):
     if reason := unavailable(name, RuntimeOptions(device=device)):
         pytest.skip(reason)
+    if variant not in bundle.variants("model", name):
+        pytest.skip(f"Export did not offer {variant} on this CPU")
     return fgvc.load(bundle.folder, runtime=name, variant=variant, device=device, max_batch=6)
 
 
@@ -108,32 +111,7 @@ def test_the_start_up_check_refuses_a_runtime_that_is_wrong_at_one_batch_size(bu
 def test_padded_sizes():
     assert padded_sizes(1) == (1,)
     assert padded_sizes(6) == (1, 2, 4, 6)
-    assert padded_sizes(32) == (1, 2, 4, 8, 12, 16, 24, 32)
-
-
-def test_fusing_convolutions_keeps_the_result(bundle_of):
-    """cuDNN's two fused operators are replaced by stand-ins, so this checks the rewrite alone."""
-    pytest.importorskip("cuda.bindings")
-    from fgvc.runtimes.torch_gpu import fuse_convolutions
-
-    aten, images = torch.ops.aten, torch.from_numpy(IMAGES[:2])
-    stand_ins = {
-        aten.cudnn_convolution_relu.default: lambda *args: aten.conv2d(*args).relu(),
-        aten.cudnn_convolution_add_relu.default: (
-            lambda x, w, shortcut, alpha, *rest: (
-                aten.conv2d(x, w, *rest) + alpha * shortcut
-            ).relu()
-        ),
-    }
-    module = load_program(
-        bundle_of("dcl").graph_file("model", "torch", "fp16"), torch.device("cpu")
-    )
-    before = module(images)
-    fuse_convolutions(module)
-    assert stand_ins.keys() <= {node.target for node in module.graph.nodes}
-    for node in module.graph.nodes:
-        node.target = stand_ins.get(node.target, node.target)
-    torch.testing.assert_close(torch.fx.Interpreter(module).run(images), before)
+    assert padded_sizes(32) == (1, 2, 4, 8, 10, 12, 14, 16, 20, 24, 28, 32)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
@@ -149,8 +127,9 @@ class TestWithoutAGpu:
         with pytest.raises(fgvc.RuntimeUnavailableError, match=r"\[gpu,tensorrt\]|NVIDIA driver"):
             fgvc.load(bundle_of("dcl").folder, runtime="tensorrt")
 
-    def test_auto_takes_fp32_on_the_cpu(self, bundle_of):
-        assert str(fgvc.load(bundle_of("dcl").folder).runtime) == "fp32 on the cpu runtime (cpu)"
+    def test_auto_never_imports_torch(self, bundle_of):
+        program = "import fgvc, sys; fgvc.load(sys.argv[1]); sys.exit('torch' in sys.modules)"
+        subprocess.run([sys.executable, "-c", program, bundle_of("dcl").folder], check=True)
 
 
 def test_several_devices_share_the_batches(bundle_of, expected, monkeypatch):

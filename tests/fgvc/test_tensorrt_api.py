@@ -16,6 +16,8 @@ import pytest
 
 import fgvc
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = Path(fgvc.__file__).parent
 VERSIONS = {10: "10.16.1.11", 11: "11.4.0.106"}
 
@@ -55,7 +57,7 @@ MISTAKES = {
         "top",
     ),
     "missing_argument": ("(self._scratch, self._scratch_bytes)", "(self._scratch)", "size"),
-    "wrong_type": ("parse_from_file(str(file.path))", "parse_from_file(file.path)", "Path"),
+    "wrong_type": ("parse_from_file(str(path))", "parse_from_file(path)", "Path"),
 }
 
 

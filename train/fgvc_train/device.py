@@ -1,14 +1,18 @@
 """Where training runs, and in what precision."""
 
+import logging
 import os
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 
-from fgvc.errors import RuntimeUnavailableError
+from fgvc.errors import RuntimeUnavailableError, too_old
 from fgvc.machine import usable_cores
 from fgvc.runtimes.base import RuntimeOptions
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,7 @@ def choose_device(name: str = "auto") -> Device:
             "--nproc-per-node gpu -m fgvc_train ...`. CUDA_VISIBLE_DEVICES chooses among them."
         )
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        torch.set_num_threads(min(torch.get_num_threads(), _own_cores()))
-        # Without these instructions bfloat16 is emulated, and slower than FP32.
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return Device(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
+        return _cpu()
     index = options.gpu_index + int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         cause = (
@@ -60,9 +61,32 @@ def choose_device(name: str = "auto") -> Device:
             else f"torch sees {torch.cuda.device_count()} GPU(s); check the driver with nvidia-smi"
         )
         raise RuntimeUnavailableError(f"cuda:{index} cannot be used: {cause}, or use --device cpu.")
+    if cause := _too_old(index):
+        # Under torchrun, the other processes may have newer GPUs.
+        if name != "auto" or "LOCAL_RANK" in os.environ:
+            raise RuntimeUnavailableError(cause)
+        logger.warning("This runs on the CPU. %s", cause)
+        return _cpu()
     torch.cuda.set_device(index)
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     return Device(torch.device("cuda", index), torch.bfloat16 if native else torch.half)
+
+
+def _cpu() -> Device:
+    torch.set_num_threads(min(torch.get_num_threads(), _own_cores()))
+    # Without these instructions bfloat16 is emulated, and slower than FP32.
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return Device(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
+
+
+def _too_old(index: int) -> str | None:
+    """By the kernels in this build of torch: those for CUDA 13 start at 7.5, others earlier."""
+    built = re.findall(r"(?:sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    oldest = min(((int(major), int(minor)) for major, minor in built), default=(0, 0))
+    capability = torch.cuda.get_device_capability(index)
+    if capability >= oldest:
+        return None
+    return too_old(torch.cuda.get_device_name(index), capability, oldest)
 
 
 def _processes_here() -> int:

@@ -1,11 +1,13 @@
-"""A stand-in for TensorRT and the CUDA runtime. It is neither, and proves nothing about them.
+"""Stand-ins for the CUDA runtime and for TensorRT's engines. They prove nothing about either.
 
 "Device" memory is host memory, and an "engine" is an ONNX file that ONNX Runtime runs on the CPU.
-That is enough to drive our own decisions: when to build, cache, rebuild and fall back.
+That is enough to drive our own decisions: the order of copies, and when to build and cache.
 """
 
 import ctypes
+import threading
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,38 +21,68 @@ DataType = Enum(
 
 
 class Cuda:
-    """Replaces functions of `cuda.bindings.runtime`. A graph is a list of Python calls."""
+    """Replaces functions of `cuda.bindings.runtime`. A graph is a list of Python calls.
+
+    A stream's work is put off until something waits for it, so a missing wait gives wrong answers.
+    """
 
     def __init__(self, errors):
         self.errors = errors
         self.memory = {}
+        self.streams = {}
         self.capture = None
         self.invalidated = False
         self.replays = 0
+        self.gpu = SimpleNamespace(name=b"Stand-in GPU", major=9, minor=0)
 
     def functions(self):
-        def ok(function):
-            return lambda *arguments: (self.errors.cudaSuccess, function(*arguments))
+        lock = threading.Lock()
 
-        gpu = SimpleNamespace(name=b"Stand-in GPU", major=9, minor=0)
-        idle = """SetDevice StreamDestroy StreamSynchronize EventCreateWithFlags EventDestroy
-            EventRecord EventSynchronize GraphDestroy GraphExecDestroy MemsetAsync GetLastError"""
+        def ok(function):
+            def call(*arguments):
+                with lock:
+                    return self.errors.cudaSuccess, function(*arguments)
+
+            return call
+
+        idle = """SetDevice StreamDestroy EventDestroy GraphDestroy GraphExecDestroy MemsetAsync
+            GetLastError"""
         functions = {
             **{name: lambda *_: None for name in idle.split()},
             "GetDeviceCount": lambda: 1,
-            "GetDeviceProperties": lambda _: gpu,
-            "StreamCreateWithFlags": lambda _: 7,
+            "GetDeviceProperties": lambda _: self.gpu,
+            "StreamCreateWithFlags": self._new_stream,
+            "StreamSynchronize": lambda stream: self._finish(list(self.streams[stream])),
+            "EventCreateWithFlags": lambda _: SimpleNamespace(work=[]),
+            "EventRecord": lambda event, stream: setattr(event, "work", list(self.streams[stream])),
+            "EventSynchronize": lambda event: self._finish(event.work),
+            "StreamWaitEvent": lambda stream, event, _: self.enqueue(
+                stream, self._finish, event.work
+            ),
             "Malloc": self._allocate,
             "MallocHost": self._allocate,
             "Free": self.memory.pop,
             "FreeHost": self.memory.pop,
-            "MemcpyAsync": lambda target, source, size, *_: ctypes.memmove(target, source, size),
+            "MemcpyAsync": lambda target, source, size, _, stream: self.enqueue(
+                stream, ctypes.memmove, target, source, size
+            ),
             "StreamBeginCapture": lambda *_: setattr(self, "capture", []),
             "GraphInstantiate": lambda graph, _: graph,
             "GraphLaunch": self._replay,
         }
         wrapped = {f"cuda{name}": ok(function) for name, function in functions.items()}
         return wrapped | {"cudaStreamEndCapture": self._end_capture}
+
+    def enqueue(self, stream, function, *arguments):
+        self.streams[stream].append(cache(lambda: function(*arguments)))  # It runs once.
+
+    def _finish(self, work):
+        for step in work:
+            step()
+
+    def _new_stream(self, _flags):
+        self.streams[number := len(self.streams) + 1] = []
+        return number
 
     def array(self, address, dtype, shape):
         return np.ndarray(shape, dtype, self.memory[address])
@@ -66,14 +98,13 @@ class Cuda:
             return self.errors.cudaErrorStreamCaptureInvalidated, None
         return self.errors.cudaSuccess, graph
 
-    def _replay(self, graph, _stream):
+    def _replay(self, graph, stream):
         self.replays += 1
-        for call in graph:
-            call()
+        self.enqueue(stream, self._finish, graph)
 
 
 class TensorRt:
-    """Takes the place of the module `tensorrt`. A test sets the first four attributes."""
+    """Takes the place of the module `tensorrt`. `build` takes the place of our `build_engine`."""
 
     def __init__(self, cuda):
         self.__version__ = "11.4.0.106"
@@ -86,31 +117,21 @@ class TensorRt:
         self.ILogger = self.IExecutionContext = object
         self.Logger = type("Logger", (), {"WARNING": 2, "__init__": lambda *_: None})
         self.Dims, self.DataType = tuple, DataType
-        self.BuilderFlag = SimpleNamespace(TF32=0)
-        self.NetworkDefinitionCreationFlag = SimpleNamespace(STRONGLY_TYPED=0)
         self.ExecutionContextAllocationStrategy = SimpleNamespace(USER_MANAGED=2)
-        self.Runtime = self.Builder = self._factory
-        self.OnnxParser = lambda network, _: SimpleNamespace(
-            parse_from_file=lambda path: network.append(path) is None
-        )
+        self.Runtime = self._runtime
 
-    def _factory(self, _logger):
+    def build(self, path, *_):
+        self.builds += 1
+        return self.plan_for(path)
+
+    def _runtime(self, _logger):
         if not self.starts:
             raise TypeError("pybind11::init(): factory function returned nullptr")
-        config = SimpleNamespace(clear_flag=id, add_optimization_profile=lambda _: 0)
         return SimpleNamespace(
-            create_network=lambda _: [],
-            create_builder_config=lambda: config,
-            create_optimization_profile=lambda: SimpleNamespace(set_shape=lambda *_: None),
-            build_serialized_network=self._build,
             deserialize_cuda_engine=lambda plan: (
                 _Engine(self, plan) if plan.startswith(MAGIC) else None
-            ),
+            )
         )
-
-    def _build(self, network, _config):
-        self.builds += 1
-        return self.plan_for(*network)
 
 
 class _Engine:
@@ -146,9 +167,9 @@ class _Context:
     def get_tensor_shape(self, name):
         return (self.batch, *self.engine.ports[name].shape[1:])
 
-    def execute_async_v3(self, _stream):
+    def execute_async_v3(self, stream):
         if self.cuda.capture is None:
-            self._compute()
+            self.cuda.enqueue(stream, self._compute)
         elif self.engine.trt.capturable:
             self.cuda.capture.append(self._compute)
         else:
