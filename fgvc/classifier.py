@@ -14,7 +14,7 @@ from fgvc.bundle import Bundle
 from fgvc.calibration import Judge, Vector
 from fgvc.cascade import Prepared, Route, Stage
 from fgvc.errors import BundleError, ImageError
-from fgvc.formats import ImageSource
+from fgvc.formats import ImageSource, too_large_for_memory
 from fgvc.machine import usable_cores
 from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, is_quantised
 from fgvc.parallel import chunks, map_ahead
@@ -138,7 +138,10 @@ class Classifier:
         try:
             return self.route.prepare(image)  # type: ignore[arg-type]
         except ImageError as error:
-            return error
+            # Not the error itself, whose traceback would keep the image's pixels in memory.
+            return ImageError(error.message, error.code)
+        except MemoryError as error:
+            return too_large_for_memory(image, error)
 
     def _read(
         self, photos: Sequence[Prepared | ImageError], stages: Sequence[Stage]

@@ -1,20 +1,21 @@
 """Any Pillow mode as 8-bit RGB, with transparency on white."""
 
+from typing import BinaryIO
+
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
+from fgvc.depth import STRIP_PIXELS, grey_levels, has_deep_colour, load_deep_colour, strips
 from fgvc.spaces import icc_transform
 
 Pixels = NDArray[np.uint8]
 
-# A large image is converted in strips of about this many pixels, which spares copies of it all.
-_STRIP_PIXELS = 2**20
 # A PNG names its transparent colour at its own depth, while Pillow's pixels have 8 bits.
 _KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 
 
-def load_pixels(image: Image.Image) -> None:
+def load_pixels(image: Image.Image, file: BinaryIO | None) -> None:
     """`image.load()`, which also brings a PNG's transparent colour to the pixels' depth."""
     tiles, key = getattr(image, "tile", None), image.info.get("transparency")
     if image.format == "PNG" and tiles and key and (scale := _KEY_SCALES.get(tiles[0].args)):
@@ -22,29 +23,29 @@ def load_pixels(image: Image.Image) -> None:
         # From 13.1 on, Pillow scales a grey key itself, and scaling that again would pass 255.
         if np.max(scaled) <= 255:
             image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled
+    if has_deep_colour(image):
+        load_deep_colour(image, file)
     image.load()
 
 
 def flatten(image: Image.Image, reduction: int = 1) -> Pixels:
     """[H,W,3], shrunk by a whole factor. RGB values stay in the image's own colour space."""
-    tags = getattr(image, "tag_v2", {})
-    depth = min(tags.get(ExifTags.Base.BitsPerSample, (16,))[0], 16)
-    if reduction == 1 and image.width * image.height <= _STRIP_PIXELS:
-        return np.asarray(_as_rgb(image, depth))
+    levels = grey_levels(image) if image.mode.startswith("I") else None
+    if reduction == 1 and image.width * image.height <= STRIP_PIXELS:
+        return np.asarray(_as_rgb(image, levels))
     width, height = (-(-side // reduction) for side in image.size)
     pixels = np.empty((height, width, 3), np.uint8)
-    rows = max(1, _STRIP_PIXELS // image.width // reduction)
-    for top in range(0, height, rows):
-        box = 0, top * reduction, image.width, min((top + rows) * reduction, image.height)
-        pixels[top : top + rows] = np.asarray(_as_rgb(image.crop(box), depth).reduce(reduction))
+    for box in strips(image, reduction):
+        strip, top = _as_rgb(image.crop(box), levels).reduce(reduction), box[1] // reduction
+        pixels[top : top + strip.height] = np.asarray(strip)
     return pixels
 
 
-def _as_rgb(image: Image.Image, depth: int) -> Image.Image:
+def _as_rgb(image: Image.Image, levels: Pixels | None) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, whose range is unknown")
-    if image.mode.startswith("I"):
-        image = _grey_of_8_bits(image, depth)
+    if levels is not None:
+        image = Image.fromarray(levels[np.asarray(image)])
     elif image.has_transparency_data:
         overlay = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
@@ -52,14 +53,3 @@ def _as_rgb(image: Image.Image, depth: int) -> Image.Image:
     elif image.mode == "CMYK" and (transform := icc_transform(image, "CMYK")):
         image = transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _grey_of_8_bits(image: Image.Image, depth: int) -> Image.Image:
-    """Pillow's own conversion clips the values instead of scaling them."""
-    values = np.asarray(image)
-    if values.min() < 0 or values.max() >= 2**depth:
-        raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
-    grey = (values >> (depth - 8)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)

@@ -1,11 +1,12 @@
 """Stored files: hashes, writes that are whole or absent, and versioned records."""
 
+import errno
 import hashlib
 import json
 import os
 import uuid
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -21,7 +22,14 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 # What a write leaves behind when its process is killed.
-PARTIAL_FILES = ".*.partial"
+PARTIAL_FILES = f".*.{8 * '[0-9a-f]'}.partial"
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Opening a named pipe or reading a device could wait for ever."""
+    if path.is_fifo() or path.is_char_device():
+        raise OSError(errno.EINVAL, "It is a pipe or a device", str(path))
+    return path.open("rb")
 
 
 def sha256(path: Path) -> str:

@@ -9,13 +9,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import cv2
 import numpy as np
-import pi_heif
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fgvc.colour import Pixels
 from fgvc.errors import ImageError
+from fgvc.files import open_regular
 from fgvc.limits import MAX_PIXELS, MAX_SIDE
+from fgvc.memory import can_allocate
+from fgvc.pixel_limit import allow_avif, own_pixel_limit
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
 
@@ -26,7 +30,7 @@ FORMATS = {"JPEG": 8, "PNG": 5, "WEBP": 17, "AVIF": 17, "HEIF": 17, "TIFF": 13, 
 # Pillow passes on whatever a malformed field makes its parsers raise.
 DECODER_FAULTS = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error),
-    *(TypeError, LookupError, ArithmeticError, AssertionError),
+    *(TypeError, LookupError, ArithmeticError, AssertionError, cv2.error),
 )
 _LARGEST_THUMBNAIL = 512
 # What is often sent by mistake, in place of an image.
@@ -38,18 +42,20 @@ _MISTAKES = {
     ),
 }
 
-pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-# Pillow's only size setting is process-wide, and its default refuses a 200 MP phone photo.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+# Its options are process-wide, so they are left to the program. The defaults decode no extra image.
+pillow_heif.register_heif_opener()
 
 
 @contextmanager
 def opened(source: ImageSource) -> Iterator[tuple[Image.Image, BinaryIO | None]]:
-    """An image whose header has been read. Whatever fails in the block becomes an `ImageError`."""
-    is_path = isinstance(source, str | os.PathLike)
+    """An image whose header has been read.
+
+    Whatever fails in the block becomes an `ImageError`, or a `MemoryError` if the image is not at
+    fault.
+    """
+    is_path, counts = isinstance(source, str | os.PathLike), [0]
     try:
-        with ExitStack() as stack:
+        with own_pixel_limit(counts), ExitStack() as stack:
             file: BinaryIO | None = None
             if isinstance(source, str | os.PathLike):
                 file = stack.enter_context(_open_file(Path(source)))
@@ -59,6 +65,8 @@ def opened(source: ImageSource) -> Iterator[tuple[Image.Image, BinaryIO | None]]
             _require_size(image)
             yield image, file
     except (ImageError, Image.DecompressionBombError, *DECODER_FAULTS) as cause:
+        if isinstance(cause, DECODER_FAULTS) and _lacked_memory(cause, max(counts)):
+            raise MemoryError from cause
         error = _as_image_error(cause)
         raise ImageError(f"{source!s}: {error}" if is_path else str(error), error.code) from cause
 
@@ -77,13 +85,31 @@ def too_many_pixels(limit: int = MAX_PIXELS) -> ImageError:
     )
 
 
+def too_large_for_memory(source: object, error: MemoryError) -> ImageError:
+    path = f"{source!s}: " if isinstance(source, str | os.PathLike) else ""
+    detail = f" ({error})" if error.args else ""
+    return ImageError(
+        f"{path}There is not enough memory to decode the image{detail}. Scale it down, or allow "
+        "more memory.",
+        "too_many_pixels",
+    )
+
+
 def _open_file(path: Path) -> BinaryIO:
     try:
-        return path.open("rb")
+        return open_regular(path)
     except OSError as error:
         raise ImageError(
             f"The file cannot be read: {error.strerror}.", "unreadable_file"
         ) from error
+
+
+def _lacked_memory(fault: BaseException, pixels: int) -> bool:
+    """Several decoders report an allocation that failed as they report damage."""
+    if re.search("cut short|truncated", str(fault)):
+        return False
+    is_named = re.search("(?i)(out of|insufficient) memory|bad_alloc", str(fault))
+    return bool(is_named) or not can_allocate(max(FORMATS.values()) * pixels)
 
 
 def _as_image_error(error: BaseException) -> ImageError:
@@ -114,6 +140,8 @@ def _open(file: BinaryIO) -> Image.Image:
             "TIFF, BMP or GIF.",
             "not_an_image",
         ) from error
+    if image.format == "AVIF":
+        allow_avif(image)
     if image.format == "TIFF" and max(image.size) < _LARGEST_THUMBNAIL:
         is_preview = image.getexif().get(ExifTags.Base.NewSubfileType) == 1
         if is_preview:

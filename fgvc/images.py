@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable
-from math import ceil
+from contextlib import ExitStack
 from typing import BinaryIO, NamedTuple, cast
 
 import cv2
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image
 
 from fgvc.colour import Pixels, flatten, load_pixels
+from fgvc.depth import has_deep_colour
 from fgvc.formats import DECODER_FAULTS, FORMATS, JPEG_FORMATS, ImageSource, opened
 from fgvc.framing import Frame
+from fgvc.jpeg import decode_jpeg
+from fgvc.memory import reserved
 from fgvc.spaces import to_srgb
 
 Framing = Callable[[int, int], Frame]
@@ -45,12 +47,16 @@ class Picture(NamedTuple):
 
 
 def decode(source: ImageSource, framing: Framing, guard: Guard | None = None) -> Picture:
-    """Cut from an image the frame that `framing` chooses, given its upright width and height."""
-    with opened(source) as (image, file):
+    """Cut from an image the frame that `framing` chooses, given its upright width and height.
+
+    With no `guard`, it waits until the process's other threads leave it enough memory.
+    """
+    with ExitStack() as held, opened(source) as (image, file):
+        guard = guard or (lambda _, size: held.enter_context(reserved(size)))
         if file and image.format in JPEG_FORMATS:
             picture = _read_jpeg(image, file, framing, guard)
         else:
-            picture = _read_other(image, framing, guard)
+            picture = _read_other(image, file, framing, guard)
         pixels, frame, width, height = picture
         rows, above, below = _span(
             frame.top / height, frame.bottom / height, len(pixels), frame.height
@@ -62,6 +68,8 @@ def decode(source: ImageSource, framing: Framing, guard: Guard | None = None) ->
             pixels[rows, columns], frame.width - before - after, frame.height - above - below
         )
         pixels = to_srgb(pixels, image, file)
+        if file:  # Its pixels are freed before the memory goes to another thread.
+            image.close()
     if above or below or before or after:
         padded = cv2.copyMakeBorder(
             pixels, above, below, before, after, cv2.BORDER_CONSTANT, value=PADDING
@@ -70,35 +78,35 @@ def decode(source: ImageSource, framing: Framing, guard: Guard | None = None) ->
     return Picture(pixels, frame, width, height)
 
 
-def _read_jpeg(
-    image: Image.Image, file: BinaryIO, framing: Framing, guard: Guard | None
-) -> Picture:
+def _read_jpeg(image: Image.Image, file: BinaryIO, framing: Framing, guard: Guard) -> Picture:
     """All of the photo, shrunk while it decodes as far as the frame's detail allows."""
     orientation, width, height = _orientation(image)
     frame = framing(width, height)
     reduction = next((factor for factor in (8, 4, 2) if factor <= frame.spare_detail), 1)
     file.seek(0)
     content = file.read()
-    if guard:
-        count = width * height
-        # A file of several scans is held whole, as coefficients, however far it shrinks. Only
-        # in a large image is that worth a search.
-        streams = count > 4 * _LARGE_PIXELS and not (
-            image.info.get("progressive") or (image.mode != "L" and _PARTIAL_SCAN.search(content))
-        )
-        held = 0 if streams else FORMATS["JPEG"] * count
-        guard(count, held + _COPIES_BYTES * count // reduction**2)
-    pixels = _decode_jpeg(image, content, reduction)
+    count = width * height
+    # A file of several scans is held whole, as coefficients, however far it shrinks. Only in a
+    # large image is that worth a search.
+    streams = count > 4 * _LARGE_PIXELS and not (
+        image.info.get("progressive") or (image.mode != "L" and _PARTIAL_SCAN.search(content))
+    )
+    held = 0 if streams else FORMATS["JPEG"] * count
+    guard(count, held + _COPIES_BYTES * count // reduction**2)
+    pixels = decode_jpeg(image, content, reduction)
     return Picture(_upright(pixels, orientation), frame, width, height)
 
 
-def _read_other(image: Image.Image, framing: Framing, guard: Guard | None) -> Picture:
+def _read_other(
+    image: Image.Image, file: BinaryIO | None, framing: Framing, guard: Guard
+) -> Picture:
     count = image.width * image.height
-    if guard:
-        spare = min(framing(*size).spare_detail for size in (image.size, image.size[::-1]))
-        copies = _COPIES_BYTES * count // _reduction(count, spare) ** 2
-        guard(count, FORMATS.get(image.format or "", 0) * count + copies)
-    load_pixels(image)  # Loading turns a TIFF upright and removes its tag, so it must come first.
+    spare = min(framing(*size).spare_detail for size in (image.size, image.size[::-1]))
+    copies = _COPIES_BYTES * count // _reduction(count, spare) ** 2
+    readings = 2 if has_deep_colour(image) else 1
+    guard(count, readings * FORMATS.get(image.format or "", 0) * count + copies)
+    # Loading turns a TIFF upright and removes its tag, so it must come first.
+    load_pixels(image, file)
     orientation, width, height = _orientation(image)
     frame = framing(width, height)
     pixels = flatten(image, _reduction(count, frame.spare_detail))
@@ -126,25 +134,6 @@ def _upright(pixels: Pixels, orientation: object) -> Pixels:
     if orientation in _FLIPS:
         pixels = cast(Pixels, cv2.flip(pixels, _FLIPS[orientation]))
     return pixels
-
-
-def _decode_jpeg(image: Image.Image, content: bytes, reduction: int) -> Pixels:
-    try:
-        pixels: Pixels = simplejpeg.decode_jpeg(
-            content,
-            colorspace="CMYK" if image.mode == "CMYK" else "RGB",
-            min_width=ceil(image.width / reduction),
-            min_height=ceil(image.height / reduction),
-        )
-        if image.mode != "CMYK":  # Pillow knows which of those are stored inverted.
-            return pixels
-    except ValueError as error:
-        # simplejpeg is a third faster, but also stops at harmless flaws such as stray bytes between
-        # markers, which Pillow reads. Pillow would fill in data that is missing with grey.
-        if "premature end" in str(error).lower():
-            raise ValueError("it is cut short") from error
-    image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
-    return flatten(image)
 
 
 def _span(start: float, stop: float, source: int, target: int) -> tuple[slice, int, int]:

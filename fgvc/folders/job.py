@@ -10,6 +10,7 @@ from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError, ImageError
 from fgvc.folders.finding import Found
 from fgvc.folders.overlays import write_overlay
+from fgvc.formats import too_large_for_memory
 from fgvc.machine import usable_cores
 from fgvc.parallel import map_ahead
 from fgvc.walking import printable
@@ -46,6 +47,8 @@ class Job(NamedTuple):
             overlay = write_overlay(Path(file.path), answer, self.overlays)
         except ImageError as error:  # It has changed or gone since.
             return _failure(file, error)
+        except MemoryError as error:
+            return _failure(file, too_large_for_memory(file.path, error))
         without_map = answer.model_copy(update={"heatmap": None})
         return Result(printable(file.path), without_map, overlay=printable(overlay.as_posix()))
 

@@ -8,6 +8,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -183,3 +184,67 @@ def test_the_public_samples(real_data):
     assert [pair for pair in alike if distance(found[pair[0]], found[pair[1]]) > 12] == []
     assert found["arrow.heic"].shape == (4032, 3024, 3)
     assert all((image[0, 0] == 255).all() for name, image in found.items() if name.startswith("tb"))
+
+
+SCANS = {
+    "baseline": encoded(PHOTO, "JPEG"),
+    "progressive": encoded(PHOTO, "JPEG", progressive=True),
+    "restarts": encoded(PHOTO, "JPEG", restart_marker_rows=1),
+    "cmyk": encoded(Image.fromarray(PHOTO).convert("CMYK"), "JPEG"),
+    "stray bytes": encoded(PHOTO, "JPEG").replace(b"\xff\xda", b"\0\0\0\xff\xda", 1),
+    "zeros in the scan's header": encoded(PHOTO, "JPEG").replace(b"\x11\0\x3f\0", b"\x11\0\0\0"),
+}
+
+
+@pytest.mark.parametrize("content", SCANS.values(), ids=SCANS)
+def test_a_jpeg_needs_all_its_pixels_but_no_end_marker(content):
+    video = b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(9000)
+    for frame in Frame.whole, Preprocessing(size=16).frame:
+        for trailer in b"", b"Panorama_Shot_Info\0\0SEFT", video, bytes(9000):
+            found, expected = decode(content[:-2] + trailer, frame), decode(content, frame)
+            np.testing.assert_array_equal(found.pixels, expected.pixels)
+    last_scan = content.rindex(b"\xff\xda")
+    for cut in content[:last_scan], content[:-3], content[:-40] + bytes(9000):
+        with pytest.raises(ImageError, match="cannot be decoded"):
+            pixels(cut)
+    with pytest.raises(ImageError, match="cut short"):
+        pixels(content[:-40] + b"\xff\xd9")
+
+
+def with_bits(values, bits):
+    return (values.astype(np.uint32) * (2**bits - 1) // 255).astype(np.uint16)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_fewer_bits_in_16_are_scaled(bits, channels):
+    photo = PHOTO[..., :1] if channels == 1 else PHOTO
+    values = with_bits(np.dstack([photo[..., ::-1], np.full((64, 96), 255)])[..., :channels], bits)
+    for suffix, options in (
+        (".png", []),
+        (".tif", []),
+        (".tif", [cv2.IMWRITE_TIFF_COMPRESSION, 1]),
+    ):
+        content = cv2.imencode(suffix, values, options)[1].tobytes()
+        assert distance(pixels(content), photo) < 0.6
+
+
+def test_the_depth_is_that_of_the_whole_image_unless_a_profile_gives_it():
+    values = np.full((1500, 1000), 1000, np.uint16)
+    values[-1] = 4095
+    assert pixels(encoded(values))[[0, -1], 0, 0].tolist() == [62, 255]
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    assert pixels(encoded(values, icc_profile=srgb)).max() == 15
+
+
+def test_fewer_bits_that_cannot_be_scaled_are_refused():
+    content = cv2.imencode(".png", with_bits(PHOTO, 12))[1].tobytes()
+    with pytest.raises(ImageError, match="only 12 bits"):
+        pixels(Image.open(io.BytesIO(content)))
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_a_16_bit_tiff_in_which_white_is_zero(bits):
+    content = encoded(with_bits(255 - PHOTO[..., 0], bits), "TIFF")
+    black_is_zero, white_is_zero = (struct.pack("<HHII", 262, 3, 1, value) for value in (1, 0))
+    assert distance(pixels(content.replace(black_is_zero, white_is_zero)), PHOTO[..., :1]) < 0.6

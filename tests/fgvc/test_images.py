@@ -159,7 +159,17 @@ def test_what_is_sent_in_place_of_an_image_is_named(content, named):
         pixels(content)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "HEIF"])
+def test_the_programs_own_pixel_limit_is_neither_changed_nor_ours(format, monkeypatch):
+    assert Image.MAX_IMAGE_PIXELS == 2**30 // 12  # Pillow's default
+    content = encoded(PHOTO, format)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert decode(content, WHOLE.frame).width == 96
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(content))
+
+
 @pytest.mark.parametrize("side", [16_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     content = bytearray(encoded(PHOTO, "JPEG"))

@@ -36,7 +36,7 @@ _HEADER = struct.Struct("<III")
 _WORTHWHILE = 0.7
 _QUALITY = 95
 # Raised whenever `decode` gives other pixels for some file.
-_DECODER = 2
+_DECODER = 3
 # Left free for checkpoints.
 _SPARE_BYTES = 5 * 10**9
 # Enough to show that a photo decodes.

@@ -5,7 +5,7 @@ from itertools import chain
 
 from fgvc.errors import ImageError
 from fgvc.files import sha256
-from fgvc.formats import require_image
+from fgvc.formats import require_image, too_large_for_memory
 from fgvc.images import Picture, decode
 from fgvc.machine import usable_cores
 from fgvc.parallel import chunks, map_ahead
@@ -45,6 +45,8 @@ def _inspect(found: PhotoSet, photo: Photo, cache: PhotoCache | None) -> Iterato
     except ImageError as error:
         yield Skipped(photo.path, str(error).removeprefix(f"{path}: "))
         return
+    except MemoryError as error:  # Skipping it would make the run depend on the machine.
+        raise too_large_for_memory(path, error) from error
     width, height, parts = seen.width, seen.height, {}
     for name, (x1, y1, x2, y2) in photo.parts.items():
         x1, y1, x2, y2 = max(x1, 0.0), max(y1, 0.0), min(x2, float(width)), min(y2, float(height))
