@@ -10,7 +10,11 @@ from fgvc.files import write_atomically
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    write_atomically(path, csv_head(header) + b"".join(map(csv_line, rows)))
+    write_atomically(path, csv_table(header, rows))
+
+
+def csv_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
+    return csv_head(header) + b"".join(map(csv_line, rows))
 
 
 def csv_head(header: Sequence[str]) -> bytes:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from fgvc.errors import FgvcError
-from fgvc.files import read_versioned, write_atomically
+from fgvc.files import read_versioned
+from fgvc.outputs import write_outputs
 from fgvc_bench.charts import draw
 from fgvc_bench.report import Report, cell
 from fgvc_bench.templates import render_page
@@ -29,5 +30,5 @@ def write_page(folder: Path) -> Path:
         )
     reports = [read_versioned(path, Report, FgvcError) for path in paths]
     page = render_page(__package__, reports=reports, titles=TITLES, draw=draw, cell=cell)
-    write_atomically(folder / "report.html", page)
+    write_outputs(folder, {"report.html": page})
     return folder / "report.html"

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from fgvc.files import Record, write_atomically, write_record
+from fgvc.files import Record
 from fgvc.manifest import Difference
+from fgvc.outputs import write_outputs
 from fgvc_bench.hardware import describe_machine
 from fgvc_bench.timing import Ratio
 
@@ -58,6 +59,10 @@ class Report(Record):
         return "\n\n".join([f"# fgvc-bench {self.benchmark}", head, *sections]) + "\n"
 
 
+def report_files(benchmark: str) -> tuple[str, str]:
+    return f"{benchmark}.json", f"{benchmark}.md"
+
+
 def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> None:
     """Print the report and write it to `folder`."""
     report = Report(
@@ -67,9 +72,10 @@ def publish(benchmark: str, sections: Sequence[Section], folder: Path) -> None:
         sections=list(sections),
     )
     print("\n" + report.markdown())
-    folder.mkdir(parents=True, exist_ok=True)
-    write_record(folder / f"{benchmark}.json", report)
-    write_atomically(folder / f"{benchmark}.md", report.markdown().encode())
+    contents = report.model_dump_json(indent=2) + "\n", report.markdown()
+    write_outputs(
+        folder, dict(zip(report_files(benchmark), map(str.encode, contents), strict=True))
+    )
     print(f"Written to {folder / benchmark}.md and .json")
 
 

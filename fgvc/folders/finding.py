@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fgvc.errors import FgvcError
-from fgvc.walking import HIDDEN, walk
+from fgvc.walking import HIDDEN, REPEATED, walk
 
 _TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own table, the same on every machine
 _SIDECARS = {".xmp", ".aae", ".jsonl", ".md"}
@@ -29,13 +29,14 @@ def find_files(paths: Sequence[Path], own: Collection[Path] = ()) -> Iterator[Fo
             path.resolve() if path.is_dir() else path.parent.resolve() / path.name, path
         )
     left_out = frozenset({*named, *(path.resolve() for path in own)})
+    seen: set[Path] = set()
     for real, path in named.items():
         if not path.is_dir():
             yield Found(path.as_posix())
             continue
-        for file, problem in walk(Path(), path.as_posix(), left_out - {real}):
+        for file, problem in walk(Path(), path.as_posix(), left_out, seen):
             within = real / file.removeprefix(path.as_posix()).lstrip("/")
-            if problem != HIDDEN and (problem or within not in left_out):
+            if problem not in (HIDDEN, REPEATED) and (problem or within not in left_out):
                 yield Found(file.removeprefix("./"), _is_other_kind(within.suffix.lower()), problem)
 
 

@@ -36,9 +36,11 @@ def write_overlay(photo: Path, answer: Answer, folder: Path) -> Path:
     caption = f"{'Unknown. Nearest: ' if answer.unknown else ''}{label}, {answer.probability:.0%}"
     pen.text((8, 6), caption, "white", font, stroke_width=2, stroke_fill="black")
 
-    # Photos in different folders may share a name.
-    mark = hashlib.sha256(os.fsencode(photo.absolute())).hexdigest()[:12]
+    # Photos in different folders may share a name, and another model draws another overlay.
+    content = simplejpeg.encode_jpeg(np.asarray(image), 88)
+    mark = hashlib.sha256(os.fsencode(photo.absolute()) + content).hexdigest()[:12]
     path = folder / f"{photo.stem[:48]}-{mark}.jpg"
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, simplejpeg.encode_jpeg(np.asarray(image), 88))
+    if not os.path.lexists(path):  # It is this very overlay, though someone may have drawn on it.
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
     return path

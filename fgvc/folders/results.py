@@ -1,6 +1,5 @@
 """The file of results, as CSV or JSON Lines. It grows row by row, and can be taken up again."""
 
-import csv
 import hashlib
 import json
 import os
@@ -13,9 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from fgvc.errors import FgvcError
+from fgvc.folders.earlier import EarlierRows
 from fgvc.folders.job import Job, Result
 from fgvc.tables import csv_head, csv_line, inert
 from fgvc.walking import printable
+
+_FIRST_COLUMNS = ("path", "label", "probability", "unknown", "error")
 
 
 class ResultFile:
@@ -24,14 +26,17 @@ class ResultFile:
             raise FgvcError(f"--out must end in .csv or .jsonl, unlike {path}.")
         if path.exists() and not resume:
             raise FgvcError(f"{path} exists. Add --resume to continue it, or choose another --out.")
-        self._path, self._version, self._is_csv = path, version, path.suffix.lower() == ".csv"
-        self._columns = ["path", "label", "probability", "unknown", "error"]
+        if path.exists() and not path.is_file():
+            raise FgvcError(f"{path} is not a file. Choose another --out.")
+        self._path, self._is_csv = path, path.suffix.lower() == ".csv"
+        # What gave the answers: a column each, which must be the same in every row.
+        self._source = {"version": version}
+        self._columns = [*_FIRST_COLUMNS]
         for rank in range(2, job.top_k + 1):
             self._columns += [f"label_{rank}", f"probability_{rank}"]
-        self._columns += ["familiarity", "version", "relative_to"]
+        self._columns += ["familiarity", *self._source, "relative_to"]
         self._columns += ["overlay"] if job.overlays else []
         self._here = printable(str(Path.cwd()))
-        self._head = csv_head(self._columns) if self._is_csv else b""
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,13 +59,13 @@ class ResultFile:
     def has(self, path: str) -> bool:
         if not len(self._done):
             return False
-        key = _key(self._here, inert(printable(path)) if self._is_csv else printable(path))
+        key = self._key(self._here, printable(path))
         return bool(self._done[self._done.searchsorted(key) % len(self._done)] == key)
 
     def add(self, result: Result) -> None:
         path, answer, error, overlay = result
-        row: dict[str, Any] = dict.fromkeys(self._columns[:5])
-        row |= {"path": path, "error": error, "version": self._version}
+        row: dict[str, Any] = dict.fromkeys(_FIRST_COLUMNS)
+        row |= {"path": path, "error": error, **self._source}
         # So that a job which goes on from another folder still knows which files are meant.
         row["relative_to"] = None if Path(path).is_absolute() else self._here
         row |= {"overlay": overlay} if overlay else {}
@@ -90,45 +95,21 @@ class ResultFile:
                 raise FgvcError(f"Another job is writing {self._path}. Wait for it.") from None
 
     def _take_up(self) -> Iterator[int]:
-        """The key of each whole row. A last row that was cut short is then removed."""
-        self._file.seek(0)
-        start = self._file.read(len(self._head))
-        if not self._head.startswith(start):
-            raise self._foreign("has other columns")
-        self._file.write(self._head[len(start) :])
-        self._file.seek(whole := len(self._head))
-        pending = b""
-        for line in self._file:
-            pending += line
-            # A quoted cell may hold a line break.
-            if pending.endswith(b"\n") and not (self._is_csv and pending.count(b'"') % 2):
-                yield self._key_of(pending)
-                whole, pending = whole + len(pending), b""
-        opening = b'{"path": '
-        if pending.count(b"\r\n") > 1 or not (self._is_csv or opening.startswith(pending[:9])):
-            raise self._foreign("has rows that this command did not write")
-        self._file.truncate(whole)
+        """The key of each row. Then the file is ended so that the next row can follow."""
+        earlier = EarlierRows(self._path, self._columns, self._source, self._here)
+        yield from (self._key(row["relative_to"] or "", row["path"]) for row in earlier)
+        self._columns = earlier.columns
+        end = self._file.seek(0, os.SEEK_END) - len(earlier.fragment)
+        self._file.truncate(end)
+        if not end:
+            self._file.write(csv_head(self._columns) if self._is_csv else b"")
+            return
+        self._file.seek(end - 1)
+        if (last := self._file.read(1)) != b"\n":
+            self._file.write(b"\r\n" if self._is_csv and last != b"\r" else b"\n")
 
-    def _key_of(self, line: bytes) -> int:
-        try:
-            if self._is_csv:
-                row = dict(zip(self._columns, next(csv.reader([line.decode()])), strict=True))
-            else:
-                row = json.loads(line)
-            key, version = _key(row["relative_to"] or "", row["path"]), row["version"]
-        except (ValueError, KeyError, TypeError, csv.Error) as error:
-            raise self._foreign("has rows that this command did not write") from error
-        if version != self._version:
-            raise self._foreign(f"comes from the model version {version}, not {self._version}")
-        return key
-
-    def _foreign(self, cause: str) -> FgvcError:
-        return FgvcError(
-            f"{self._path} {cause}, so it is left as it is. Resume with the same bundle and "
-            "options, or choose another --out."
-        )
-
-
-def _key(folder: str, path: str) -> int:
-    whole = os.fsencode(os.path.normpath(Path(folder, path)))
-    return int.from_bytes(hashlib.blake2b(whole, digest_size=8).digest(), signed=True)
+    def _key(self, folder: str, path: str) -> int:
+        # A spreadsheet may have kept the apostrophe before a formula's sign, or dropped it.
+        whole = os.path.normpath(Path(folder, inert(path) if self._is_csv else path))
+        digest = hashlib.blake2b(os.fsencode(whole), digest_size=8).digest()
+        return int.from_bytes(digest, signed=True)

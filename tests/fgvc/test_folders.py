@@ -1,6 +1,7 @@
 """`fgvc-classify`."""
 
 import csv
+import io
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from PIL import Image
 
 import fgvc
 from fgvc.folders.cli import classify_command
-from fgvc.folders.finding import Found
+from fgvc.folders.finding import Found, find_files
 from fgvc.folders.job import Job
 from tests.serve.helpers import wait_until
 from tests.support import photos_in, relabelled
@@ -80,7 +81,7 @@ def test_a_file_cut_at_any_byte_is_completed(bundle, here, name):
     classify_command(bundle, [here], out)
     whole = out.read_bytes()
     in_a_cell = whole.find(b"line\r\n") + 6 if name.endswith("csv") else 200
-    for length in 0, 2, in_a_cell, len(whole) // 2, len(whole) - 1, len(whole):
+    for length in 0, 2, in_a_cell, len(whole) - 9, len(whole) // 2, len(whole) - 1, len(whole):
         out.write_bytes(whole[:length])
         classify_command(bundle, [here], out, resume=True)
         if name.endswith("csv"):
@@ -139,3 +140,68 @@ def test_a_job_goes_on_from_another_folder(bundle, birds, tmp_path, monkeypatch)
 def test_a_disk_that_goes_away_stops_the_job(bundle, tmp_path):
     with pytest.raises(fgvc.FgvcError, match="out of reach"):
         list(Job(1).run(fgvc.load(bundle), [Found(str(tmp_path / "gone/photo.jpg"))]))
+
+
+def saved_again(rows, encoding="utf-8", **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().rstrip("\r\n").encode(encoding, "replace")
+
+
+@pytest.mark.parametrize("dialect", [{}, {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}])
+@pytest.mark.parametrize("notes", [{}, {"note": "mine"}])
+def test_a_file_that_a_spreadsheet_saved_keeps_every_row(bundle, here, dialect, notes):
+    classify_command(bundle, [here / "=cmd.jpg", here / "a/b"], out := here / "results.csv")
+    rows = [notes | row | {"path": row["path"].lstrip("'"), "label": "x"} for row in rows_of(out)]
+    out.write_bytes(before := saved_again(rows, **dialect))
+    Path(rows[-1]["path"]).unlink()
+    classify_command(bundle, [here], out, resume=True)
+    assert out.read_bytes().startswith(before)
+    assert rows_of(out)[: len(rows)] == rows
+    assert len(rows_of(out)) == 7
+    assert {row["version"] for row in rows_of(out)} == {rows[0]["version"]}
+
+
+def test_a_file_that_cannot_be_resumed_is_told_why(bundle, here):
+    classify_command(bundle, [here], out := here / "results.csv")
+    rows = rows_of(out)
+    for content, cause in (
+        (saved_again(rows, delimiter=";"), "semicolons"),
+        (saved_again(rows, "utf-16"), "not UTF-8"),
+        (saved_again([row | {"label": "Émeu"} for row in rows], "cp1252"), "line 2 is not UTF-8"),
+        (saved_again([row | {"label_4": ""} for row in rows]), "another --top-k"),
+        (saved_again(rows).replace(b"familiarity", b"f"), "lacks or repeats familiarity"),
+        (saved_again(rows) + b"\r\nTotal,7\r\n", "did not write"),
+        (saved_again(rows) + b"\r\nTotal,7", "not a whole row"),
+        (saved_again(rows[1:4]).replace(b"\r\n", b'\r\n"', 1), "quotes"),
+    ):
+        out.write_bytes(content)
+        with pytest.raises(fgvc.FgvcError, match=cause):
+            classify_command(bundle, [here], out, resume=True)
+        assert out.read_bytes() == content
+
+
+def test_an_overlay_is_never_replaced(bundle, bundle_of, here):
+    classify_command(bundle, [here / "雀.jpg"], overlays=here / "maps")
+    (overlay,) = (here / "maps").iterdir()
+    overlay.write_text("drawn on")
+    for model in bundle, bundle_of("dcl").folder:
+        classify_command(model, [here / "雀.jpg"], overlays=here / "maps")
+    assert overlay.read_text() == "drawn on"
+    assert len(list((here / "maps").iterdir())) == 2
+
+
+def test_folders_that_link_to_each_other_give_each_file_once_by_its_own_name(tmp_path):
+    names = [f"photos/{number}/deep" for number in range(5)] + ["outside/x", "outside/y"]
+    for name in names:
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "photo.jpg").touch()
+        for number, other in enumerate(names):
+            (tmp_path / name / f"link {number}").symlink_to(tmp_path / other)
+    found = [Path(file.path) for file in find_files([tmp_path / "photos"])]
+    assert sorted(path.resolve() for path in found) == sorted(
+        tmp_path / n / "photo.jpg" for n in names
+    )
+    assert sum(path == path.resolve() for path in found) == 5

@@ -1,4 +1,5 @@
 import io
+import os
 from base64 import b64encode
 
 import numpy as np
@@ -191,3 +192,9 @@ def test_real_photos_stored_in_all_eight_orientations_agree(real_data):
     first, *others = map(pixels, sorted((real_data / "formats/exif_orientation").glob("*.jpg")))
     assert len(others) == 7
     assert max(distance(first, other) for other in others) < 3
+
+
+def test_a_named_pipe_is_refused_without_waiting(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    with pytest.raises(ImageError, match="pipe or a device"):
+        pixels(tmp_path / "pipe.jpg")

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -5,15 +6,16 @@ import pytest
 import torch
 
 from fgvc.images import decode
-from fgvc_train.data import cache, prepare_photos
+from fgvc_train.data import cache, prepare_photos, store
 from fgvc_train.device import choose_device
+from fgvc_train.errors import SettingsError
 from fgvc_train.feed import Draw, Feed
 from tests.support import build, write_photos
 
 
 @pytest.fixture
 def feed(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(store, "_SPARE_BYTES", 0)
     monkeypatch.setenv("FGVC_CACHE", str(tmp_path / "cache"))
     paths = [f"class {label}/{number}.png" for label in range(4) for number in range(2)]
     root = write_photos(tmp_path / "photos", *paths, size=(400, 300))
@@ -58,7 +60,44 @@ def test_validation_is_exactly_as_served_and_training_nearly(feed):
 
 def test_it_leaves_room_on_the_disk_and_says_so_once(feed, tmp_path, monkeypatch, caplog):
     shutil.rmtree(tmp_path / "cache")
-    monkeypatch.setattr(cache, "_SPARE_BYTES", 10**18)
+    monkeypatch.setattr(store, "_SPARE_BYTES", 10**18)
     views(feed)
     assert not list((tmp_path / "cache/photos").iterdir())
-    assert caplog.text.count("FGVC_CACHE") == 1
+    assert caplog.text.count("cannot take more") == 1
+
+
+def test_it_keeps_to_its_size_and_drops_only_its_own_oldest(feed, tmp_path, monkeypatch, caplog):
+    def entries():
+        return {path for path in folder.glob("*/*/*") if path != theirs}
+
+    def next_run(root, size):
+        store.store_at.cache_clear()
+        monkeypatch.setenv("FGVC_CACHE_GB", str(size / 10**9))
+        prepare_photos(root, 0.5, 0, feed.config.cache)
+        assert sum(path.stat().st_size for path in entries()) <= size
+
+    folder = tmp_path / "cache/photos"
+    (theirs := folder / "2020/07/holiday.jpg").parent.mkdir(parents=True)
+    theirs.write_bytes(bytes(99))
+    earlier = sorted(entries())
+    for age, path in enumerate([theirs, *earlier]):
+        os.utime(path, (age, age))
+    size = sum(path.stat().st_size for path in earlier)
+    others = write_photos(tmp_path / "others", "a/1", "a/2", "b/1", "b/2", size=(399, 299))
+    next_run(others, size)
+    assert len(entries() - set(earlier)) == 4
+    kept = [path.exists() for path in earlier]
+    assert kept == sorted(kept)
+    assert kept[-1]
+    assert not caplog.text
+
+    for path in entries():
+        os.utime(path, (9, 9))
+    next_run(feed.photos.root, size // 2)
+    assert caplog.text.count("FGVC_CACHE_GB") == 1
+    for path in entries():
+        os.utime(path, (9, 9))
+    next_run(others, 0)
+    assert theirs.exists()
+    with pytest.raises(SettingsError, match="FGVC_CACHE_GB"):
+        next_run(others, -1)

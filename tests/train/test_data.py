@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 from collections import Counter
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from fgvc.images import decode
 from fgvc.probes import probe_images
 from fgvc_train.augment import plain_view, random_view
-from fgvc_train.data import find_photos, prepare_photos
+from fgvc_train.data import PhotoSet, find_photos, prepare_photos
 from fgvc_train.data.findings import report_photos
 from fgvc_train.errors import DataError
 from tests.support import build, encoded, write_photos
@@ -27,6 +28,8 @@ def test_class_folders_as_people_keep_them(tmp_path):
     (tmp_path / "雀/empty.jpg").touch()
     (tmp_path / "雀/loop").symlink_to(tmp_path / "雀")
     (tmp_path / "雀/knot").symlink_to(tmp_path / "雀/knot")
+    (tmp_path / "雀/to another class").symlink_to(tmp_path / "Émeu/2020")
+    os.mkfifo(tmp_path / "雀/pipe.jpg")
     (tmp_path / "no photos").mkdir()
     photos = prepare_photos(tmp_path, 0.1, 0)
     assert [photo.path for photo in photos.photos] == good
@@ -36,6 +39,9 @@ def test_class_folders_as_people_keep_them(tmp_path):
         "no photos": "The folder is ",
         "雀/._a.png": "It is hidden, ",
         "雀/Thumbs.db": "It is hidden, ",
+        "雀/loop": "It leads to a ",
+        "雀/pipe.jpg": "The file canno",
+        "雀/to another class": "It leads to a ",
         "雀/knot": "The file canno",
         "雀/empty.jpg": "The image is e",
     }
@@ -154,3 +160,17 @@ def test_real_cub(real_data):
         819,
     )
     assert "Black footed Albatross" in photos.labels
+
+
+@pytest.mark.parametrize("twin", ["house wren", "House Wren ", "House_Wren", "House Wren\u200b"])
+@pytest.mark.parametrize("parent", ["", "train/"])
+def test_class_folders_that_are_spelt_nearly_alike_are_refused(tmp_path, parent, twin):
+    write_photos(tmp_path, *(f"{parent}{name}/{n}" for name in ("House Wren", twin) for n in "12"))
+    with pytest.raises(DataError, match="is nearly"):
+        prepare_photos(tmp_path, 0.1, 0)
+
+
+def test_a_folder_whose_name_is_not_utf_8_is_found_again(tmp_path):
+    root = write_photos(tmp_path / os.fsdecode(b"V\xf6gel 100%41"), "a/1", "a/2", "b/1")
+    stored = prepare_photos(root, 0.1, 0).model_dump_json()
+    assert PhotoSet.model_validate_json(stored).root == root

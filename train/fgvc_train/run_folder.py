@@ -25,8 +25,9 @@ def stage_of(folder: Path, resume: bool) -> Stage:
     """Raises if what `folder` holds is in the way."""
     if folder.is_file():
         raise RunError(f"{folder} is a file. Choose another --out.")
-    found = set(folder.glob("*")) - set(folder.glob(PARTIAL_FILES)) - {folder / _LOCK_FILE}
-    names = {path.name for path in found}
+    found = set(folder.glob("*")) - set(folder.glob(PARTIAL_FILES))
+    # Our lock is an empty file.
+    names = {path.name for path in found if path.name != _LOCK_FILE or path.lstat().st_size}
     if not names:
         return Stage.NEW
     if CONFIG_FILE in names and resume:

@@ -37,17 +37,20 @@ def eval_command(
       fgvc-eval models/dcl --data birds/ --unknown flowers/
     """
     from fgvc.bundle import Bundle
+    from fgvc.outputs import require_replaceable
+    from fgvc.walking import printable
     from fgvc_bench.evaluation.outcomes import classify_photos, classify_unknown, unseen_photos
-    from fgvc_bench.evaluation.results import publish
+    from fgvc_bench.evaluation.results import FILES, publish
 
     opened = Bundle.open(bundle)
+    out = out or Path("reports", f"eval-{opened.name}")
+    require_replaceable(out, FILES)
     photos, notes = unseen_photos(opened, data, split)
     with fgvc.load(
         bundle, runtime=runtime, variant=variant, cascade=cascade, device=device
     ) as classifier:
-        strangers = {str(path): classify_unknown(classifier, path) for path in unknown or ()}
+        strangers = {printable(str(p)): classify_unknown(classifier, p) for p in unknown or ()}
         outcomes = classify_photos(classifier, photos)
-        out = out or Path("reports", f"eval-{opened.name}")
         publish(classifier, photos, outcomes, strangers, notes, out)
 
 

@@ -10,16 +10,17 @@ import simplejpeg
 
 from fgvc.answers import Answer
 from fgvc.classifier import Classifier
-from fgvc.files import write_atomically
 from fgvc.framing import Frame
 from fgvc.images import decode
-from fgvc.tables import write_csv
+from fgvc.outputs import write_outputs
+from fgvc.tables import csv_table
 from fgvc_bench.evaluation import diagrams, scores, trust
 from fgvc_bench.evaluation.outcomes import Outcome
 from fgvc_bench.templates import render_page
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import Skipped
 
+FILES = ("summary.json", "mistakes.csv", "classes.csv", "skipped.csv", "report.html")
 _TITLES = {"top1": "Top-1", "top5": "Top-5", "mean_per_class": "Mean per class"}
 _THUMBNAIL_SIDE = 240
 
@@ -58,7 +59,6 @@ def publish(
         )
     print(*findings, sep="\n")
 
-    out.mkdir(parents=True, exist_ok=True)
     summary = {
         "model": classifier.name,
         "version": classifier.manifest.version,
@@ -70,24 +70,22 @@ def publish(
         "unknown": [s._asdict() | {"caught": s.caught.model_dump()} for s in strangers],
         "in_box": {name: accuracy.model_dump() for name, accuracy in hits.items()},
     } | {name: accuracy.model_dump() for name, accuracy in overall.items()}
-    write_atomically(out / "summary.json", json.dumps(summary, indent=1).encode())
-    write_csv(
-        out / "mistakes.csv",
+    files = {"summary.json": json.dumps(summary, indent=1).encode()}
+    files["mistakes.csv"] = csv_table(
         ("path", "label", "answer", "probability", "rank_of_label", "stage"),
         (
             (o.photo.path, o.photo.label, o.answer, round(o.probability, 4), o.rank, o.stage)
             for o in scores.mistakes(outcomes)
         ),
     )
-    write_csv(
-        out / "classes.csv",
+    files["classes.csv"] = csv_table(
         ("label", "photos", "top1", "low", "high", "most_often_taken_for"),
         ((c.label, c.photos, *(round(v, 1) for _, v in c.top1), c.taken_for) for c in classes),
     )
-    write_csv(out / "skipped.csv", Skipped._fields, photos.skipped)
+    files["skipped.csv"] = csv_table(Skipped._fields, photos.skipped)
 
     right = sorted((o for o in outcomes if o.rank == 1), key=lambda outcome: outcome.probability)
-    page = render_page(
+    files["report.html"] = render_page(
         __package__,
         name=classifier.name,
         subject=subject,
@@ -100,7 +98,7 @@ def publish(
         classes=classes,
         thumbnail=partial(_thumbnail, photos),
     )
-    write_atomically(out / "report.html", page)
+    write_outputs(out, files)
     print(f"The intervals are of 95 %. The mistakes are in {out / 'report.html'} and mistakes.csv.")
 
 

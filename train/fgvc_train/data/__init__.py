@@ -10,6 +10,7 @@ from fgvc_train.data.official import read_official
 from fgvc_train.data.parts_csv import with_listed_parts
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.data.screening import screen
+from fgvc_train.data.spelling import first_twins, loosely
 from fgvc_train.data.split import hold_out, without_leaks
 from fgvc_train.errors import DataError
 
@@ -39,7 +40,15 @@ def prepare_photos(
     spent: Collection[str] = (),
 ) -> PhotoSet:
     """The readable photos, with a validation split that holds none of the digests `spent`."""
-    found = screen(find_photos(data), cache)
+    found = find_photos(data)
+    if twins := first_twins(found.labels):
+        first, second = (next(p.path for p in found.photos if p.label == twin) for twin in twins)
+        raise DataError(
+            f"In {data}, the class {twins[0]!r} of {first!r} is nearly {twins[1]!r} of {second!r}. "
+            "Put them in one folder if they are one class, or else tell them apart by more than "
+            "case and spaces."
+        )
+    found = screen(found, cache)
     if found.photos and not found.labels:
         raise DataError(
             f"{data} has validation or test photos, but no train folder or split with readable "
@@ -87,11 +96,11 @@ def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
 
 def only_classes(found: PhotoSet, labels: Collection[str]) -> PhotoSet:
     """Skips the photos of other classes, unless one of those looks like a misspelling."""
-    known, spellings = set(labels), {listing.loosely(label): label for label in labels}
+    known, spellings = set(labels), {loosely(label): label for label in labels}
     for stranger in sorted({photo.label for photo in found.photos} - known):
-        if twin := spellings.get(listing.loosely(stranger)):
+        if twin := spellings.get(loosely(stranger)):
             raise DataError(
-                f"The class '{stranger}' has no training photos, but '{twin}' has. If they are "
+                f"The class {stranger!r} has no training photos, but {twin!r} has. If they are "
                 "one class, spell it alike everywhere."
             )
     return found.holding(

@@ -4,15 +4,11 @@ Entries are named by a photo's content, so they never go stale. What training se
 whether or not an entry is there, or can be written.
 """
 
-import errno
-import logging
 import os
-import shutil
 import struct
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -22,13 +18,11 @@ import numpy as np
 import simplejpeg
 
 from fgvc.colour import Pixels
-from fgvc.files import write_atomically
 from fgvc.formats import ImageSource
 from fgvc.framing import Frame, Preprocessing
 from fgvc.images import Picture, decode
 from fgvc_train.data.photos import Photo, PhotoSet
-
-logger = logging.getLogger(__name__)
+from fgvc_train.data.store import mark_used, store_at
 
 # A checksum of the rest, and the photo's upright width and height.
 _HEADER = struct.Struct("<III")
@@ -37,8 +31,6 @@ _WORTHWHILE = 0.7
 _QUALITY = 95
 # Raised whenever `decode` gives other pixels for some file.
 _DECODER = 3
-# Left free for checkpoints.
-_SPARE_BYTES = 5 * 10**9
 # Enough to show that a photo decodes.
 THUMBNAIL = Preprocessing(size=16)
 
@@ -60,6 +52,9 @@ class PhotoCache:
     preprocessing: Preprocessing
     closest_zoom: float  # the side of the smallest training crop, relative to the served one
     folder: Path = field(default_factory=cache_folder)
+
+    def trim(self) -> None:
+        store_at(self.folder).trim()
 
     def read(self, photos: PhotoSet, photo: Photo) -> Copy:
         """With all the detail that training views need. Unless it is cached, it is decoded."""
@@ -112,29 +107,12 @@ def _read(entry: Path) -> Copy | None:
         content = entry.read_bytes()
         checksum, width, height = _HEADER.unpack_from(content)
         if checksum == zlib.crc32(content[4:]):
+            mark_used(entry)
             return Copy(content[_HEADER.size :], width, height)
     return None
 
 
 def _write(entry: Path, picture: Picture, encoded: bytes) -> Copy:
     rest = _HEADER.pack(0, picture.width, picture.height)[4:] + encoded
-    folder = entry.parents[2]
-    try:
-        # The photos may be private.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if shutil.disk_usage(folder).free < _SPARE_BYTES:
-            raise OSError(errno.ENOSPC, "Its disk is nearly full")
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(entry, struct.pack("<I", zlib.crc32(rest)) + rest)
-    except OSError as error:
-        _warn_once(folder, error.strerror)
+    store_at(entry.parents[2]).add(entry, struct.pack("<I", zlib.crc32(rest)) + rest)
     return Copy(encoded, picture.width, picture.height)
-
-
-@cache
-def _warn_once(folder: Path, cause: str | None) -> None:
-    logger.warning(
-        "%s cannot take more photos (%s), so large ones are decoded in every epoch. Make room, or "
-        "name another folder in FGVC_CACHE.",
-        *(folder, cause),
-    )

@@ -1,22 +1,17 @@
 """A CSV of `path,label[,split]`. Paths start at the file's own folder, unless they are absolute."""
 
-import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from fgvc_train.data.photos import SPLIT_NAMES, Photo, PhotoSet, Skipped
+from fgvc_train.data.spelling import loosely
 from fgvc_train.data.spreadsheet import read_rows
 
 
 def read(file: Path) -> PhotoSet:
     # In the order of class folders, so that sorting the rows does not change a run.
     return PhotoSet.of(file.parent, sorted(_rows(file), key=lambda row: row.path.split("/")))
-
-
-def loosely(label: str) -> str:
-    """Equal for two spellings that a person may well have meant as one."""
-    return re.sub(r"[\s_]+", " ", label).strip().casefold()
 
 
 def _rows(file: Path) -> Iterator[Photo | Skipped]:
@@ -32,7 +27,7 @@ def _rows(file: Path) -> Iterator[Photo | Skipped]:
         first, line = spellings.setdefault(loosely(label), (label, row.line))
         if label != first:
             raise row.error(
-                f"the label '{label}' is nearly '{first}' of line {line}. Spell them alike if they "
+                f"the label {label!r} is nearly {first!r} of line {line}. Spell them alike if they "
                 "are one class, or else tell them apart by more than case and spaces."
             )
         split = SPLIT_NAMES.get(row.cells.get("split", "train").lower())

@@ -25,6 +25,8 @@ def with_listed_parts(root: Path, photos: tuple[Photo, ...], data: Path) -> tupl
     files = sorted(path for path in root.iterdir() if path.name.lower() == "parts.csv")
     if not files or files[-1].samefile(data):
         return photos
+    if files[-1].is_fifo():
+        raise DataError(f"{files[-1]} is a named pipe. Put a file in its place, or remove it.")
     spellings: dict[str, list[str]] = defaultdict(list)
     for photo in photos:
         spellings[_folded(photo.path)].append(photo.path)

@@ -1,17 +1,20 @@
 """A data set as a list of labelled files."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
+from urllib.parse import unquote_to_bytes
 
-from pydantic import Field
+from pydantic import Field, field_serializer, field_validator
 
 from fgvc.files import Record
 from fgvc.formats import ImageSource
 from fgvc.framing import Frame
 from fgvc.images import decode
+from fgvc.walking import printable
 
 Split = Literal["train", "val", "test"]
 # x1, y1, x2, y2 in pixels of the upright photo
@@ -53,6 +56,20 @@ class PhotoSet(Record):
     # Digests of what the runs before this one, through --init, were trained on.
     inherited: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = Field(default=(), exclude=True)
+
+    @field_serializer("root", when_used="json")
+    def _stored_root(self, root: Path) -> str:
+        """JSON cannot hold a name that is not UTF-8, but a URI can."""
+        return str(root) if printable(str(root)) == str(root) else root.as_uri()
+
+    @field_validator("root", mode="plain")
+    @classmethod
+    def _read_root(cls, root: object) -> Path:
+        if isinstance(root, str) and root.startswith("file://"):
+            root = os.fsdecode(unquote_to_bytes(root.removeprefix("file://")))
+        if not isinstance(root, str | Path):
+            raise ValueError("it is not a path")
+        return Path(root)
 
     @classmethod
     def of(cls, root: Path, found: Iterable[Photo | Skipped], banner: int = 0) -> Self:

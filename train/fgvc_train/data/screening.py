@@ -23,6 +23,8 @@ def screen(found: PhotoSet, cache: PhotoCache | None = None) -> PhotoSet:
     def inspect(photos: list[Photo]) -> list[list[Photo | Skipped]]:
         return [list(_inspect(found, photo, cache)) for photo in photos]
 
+    if cache:
+        cache.trim()
     cores = usable_cores()
     results = chain.from_iterable(
         map_ahead(inspect, chunks(found.photos, _CHUNK), cores, 2 * cores)

@@ -1,11 +1,11 @@
 """The names of a checkpoint's outputs."""
 
 import unicodedata
-from collections import Counter
 from importlib.resources import files
 from pathlib import Path
 
 from fgvc_train.data.official import readable
+from fgvc_train.data.spelling import first_twins
 from fgvc_train.data.spreadsheet import read_lines
 from fgvc_train.errors import DataError
 
@@ -24,6 +24,9 @@ def benchmark_labels(dataset: str, by_folder: bool) -> tuple[str, ...]:
 def listed_labels(file: Path) -> tuple[str, ...]:
     labels = [unicodedata.normalize("NFC", line.strip()) for line in read_lines(file)]
     labels = list(filter(None, labels))
-    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
-        raise DataError(f"{file} lists '{repeated[0]}' more than once. Give each class one line.")
+    if twins := first_twins(labels):
+        raise DataError(
+            f"{file} lists {twins[0]!r} more than once, the second time as {twins[1]!r}. Give each "
+            "class one line, and tell classes apart by more than case and spaces."
+        )
     return tuple(labels)

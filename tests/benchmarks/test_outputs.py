@@ -1,0 +1,55 @@
+"""No command replaces a file that it did not write."""
+
+import pytest
+
+from fgvc import FgvcError
+from fgvc_bench.evaluation.cli import eval_command
+from fgvc_bench.evaluation.results import FILES
+from fgvc_bench.page import write_page
+from fgvc_bench.report import publish
+from fgvc_train.run_folder import Stage, claim
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_evaluation_stops_before_its_work(bundle_of, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(FgvcError, match=f"holds {name}"):
+        eval_command(bundle_of("dcl").folder, tmp_path / "no photos yet", tmp_path)
+    assert contents(tmp_path) == {name: b"mine"}
+
+
+def test_evaluation_replaces_its_own_files_unless_they_were_edited(bundle_of, birds, tmp_path):
+    eval_command(bundle_of("dcl").folder, birds, tmp_path)
+    eval_command(bundle_of("dcl").folder, birds, tmp_path, "train")
+    assert contents(tmp_path).keys() == {*FILES, ".fgvc-written"}
+    with (tmp_path / "mistakes.csv").open("a") as file:
+        file.write("my note")
+    before = contents(tmp_path)
+    with pytest.raises(FgvcError, match=r"holds mistakes\.csv,"):
+        eval_command(bundle_of("dcl").folder, birds, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_benchmarks_replace_only_their_own_reports(tmp_path):
+    for name in "training.md", "report.html":
+        (tmp_path / name).write_text("mine")
+    for _ in range(2):
+        publish("load", [], tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(FgvcError, match=r"training\.md"):
+        publish("training", [], tmp_path)
+    with pytest.raises(FgvcError, match=r"report\.html"):
+        write_page(tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", [".photo.jpg.partial", ".lock", "skipped.csv"])
+def test_training_and_importing_leave_a_folder_with_any_file_of_the_users(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(FgvcError, match="not empty"), claim(tmp_path, True, Stage.NEW):
+        pass
+    assert contents(tmp_path) == {name: b"mine"}

@@ -1,0 +1,74 @@
+"""Good photos in little memory. Each case has a process of its own, and limits only that."""
+
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
+
+STATUS = """
+import re, sys
+def status(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def output_of(program, *arguments):
+    words = [sys.executable, "-c", STATUS + program, *map(str, arguments)]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_a_decoder_that_runs_out_of_memory_does_not_blame_the_image(tmp_path):
+    image = Image.new("RGB", (3000, 2000), "teal")
+    options = {"progressive": True, "subsampling": "4:4:4", "speed": 10, "method": 0}
+    for suffix in "jpg", "png", "webp", "avif", "tif":
+        image.save(tmp_path / f"photo.{suffix}", **options)
+    program = """
+import resource
+from fgvc.framing import Preprocessing
+from fgvc.images import decode
+from PIL import Image
+Image.init()
+for path in sys.argv[1:]:
+    resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 2**23, resource.RLIM_INFINITY))
+    try:
+        decode(path, Preprocessing(size=32).frame)
+    except Exception as error:
+        print(isinstance(error, MemoryError))
+"""
+    assert output_of(program, *tmp_path.iterdir()) == ["True"] * 5
+
+
+@pytest.mark.slow
+def test_many_threads_stay_within_a_containers_memory(bundle_of, tmp_path):
+    """The container's quota and cores are stand-ins. The memory is measured."""
+    Image.new("RGB", (6000, 4000), "teal").save(large := tmp_path / "large.png")
+    Image.new("RGB", (12_000, 9000), "teal").save(huge := tmp_path / "huge.png", compress_level=1)
+    program = """
+import fgvc.machine
+fgvc.machine.memory_quota, fgvc.machine.usable_cores = lambda: 2**29, lambda: 12
+classifier = fgvc.load(sys.argv[1], threads=1)
+*answers, last = classifier.classify_each(sys.argv[2:])
+print(len({answer.label for answer in answers}), last.code, status("VmHWM") < 2**29)
+"""
+    found = output_of(program, bundle_of("dcl").folder, *[large] * 12, huge)
+    assert found == ["1", "too_many_pixels", "True"]
+
+
+@pytest.mark.slow
+def test_the_command_classifies_large_photos_under_ulimit(bundle_of, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    for number in range(6):
+        Image.new("RGB", (8000, 6000)).save(photos / f"{number}.jpg", progressive=True)
+    program = """
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+from fgvc.folders.cli import main
+main()
+"""
+    found = output_of(program, bundle_of("dcl").folder, photos, "--out", tmp_path / "out.csv")
+    assert found[:2] == ["Classified", "6"]
