@@ -70,15 +70,16 @@ class EarlierRows:
     def _csv_rows(self, lines: Iterable[str]) -> Iterator[Row]:
         reader = csv.reader(lines, strict=True)
         try:
-            self._take_header(next(reader, []))
+            self._take_header([name.strip().lower() for name in next(reader, [])])
             self._lines.clear()
             for cells in reader:
                 # Some spreadsheets leave out the empty cells at a row's end.
                 row = dict.fromkeys(self.columns, "") | dict(zip(self.columns, cells, strict=False))
-                if any(cells) and not self._is_ended() and self._is_cut(row):
-                    self._drop()
-                elif any(cells):
-                    yield row
+                if any(map(str.strip, cells)):
+                    if self._is_ended() or not self._is_cut(row):
+                        yield row
+                    else:
+                        self._drop()
                 self._lines.clear()
         except csv.Error as error:
             # A write may have stopped in a quoted cell, even just after a line break in it.
@@ -91,7 +92,8 @@ class EarlierRows:
         if "path" not in header:
             if re.search(r"\bpath\W?[;\t]", "".join(self._lines)):
                 raise self._error("parts its cells by semicolons or tabs", _SAVE_AGAIN)
-            raise self._error("has other columns than this command writes", "Restore its header")
+            cause = "has other columns than this command writes"
+            raise self._error(cause, "Make its header the first line")
         for option, pattern in _OPTIONS.items():
             differing = set(header) ^ set(self.columns)
             if "relative_to" in header and any(re.fullmatch(pattern, name) for name in differing):

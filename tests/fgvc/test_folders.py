@@ -18,7 +18,8 @@ from PIL import Image
 import fgvc
 from fgvc.folders.cli import classify_command
 from fgvc.folders.finding import Found, find_files
-from fgvc.folders.job import Job
+from fgvc.folders.job import Job, Result
+from fgvc.folders.results import ResultFile
 from tests.serve.helpers import wait_until
 from tests.support import photos_in, relabelled
 
@@ -162,6 +163,23 @@ def test_a_file_that_a_spreadsheet_saved_keeps_every_row(bundle, here, dialect, 
     assert rows_of(out)[: len(rows)] == rows
     assert len(rows_of(out)) == 7
     assert {row["version"] for row in rows_of(out)} == {rows[0]["version"]}
+
+
+def test_a_last_row_is_redone_if_it_was_cut_at_any_byte(tmp_path, monkeypatch):
+    (tmp_path / "雀").mkdir()
+    monkeypatch.chdir(tmp_path / "雀")
+    result, out = Result('a "b",\r\n雀.jpg', error="It is broken."), tmp_path / "out.csv"
+
+    def finish():
+        with ResultFile(out, Job(1), "0123abcd", resume=True) as file:
+            if not file.has(result.path):
+                file.add(result)
+        return out.read_bytes()
+
+    whole = finish()
+    for length in range(len(whole)):
+        out.write_bytes(whole[:length])
+        assert finish() == whole, length
 
 
 def test_a_file_that_cannot_be_resumed_is_told_why(bundle, here):

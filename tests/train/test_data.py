@@ -13,7 +13,8 @@ from fgvc.probes import probe_images
 from fgvc_train.augment import plain_view, random_view
 from fgvc_train.data import PhotoSet, find_photos, prepare_photos
 from fgvc_train.data.findings import report_photos
-from fgvc_train.errors import DataError
+from fgvc_train.errors import DataError, RunError
+from fgvc_train.run_folder import stage_of
 from tests.support import build, encoded, write_photos
 
 
@@ -174,3 +175,5 @@ def test_a_folder_whose_name_is_not_utf_8_is_found_again(tmp_path):
     root = write_photos(tmp_path / os.fsdecode(b"V\xf6gel 100%41"), "a/1", "a/2", "b/1")
     stored = prepare_photos(root, 0.1, 0).model_dump_json()
     assert PhotoSet.model_validate_json(stored).root == root
+    with pytest.raises(RunError, match="not UTF-8"):
+        stage_of(root / "run", resume=False)

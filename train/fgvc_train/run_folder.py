@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fgvc.files import PARTIAL_FILES
+from fgvc.walking import printable
 from fgvc_train.errors import RunError
 from fgvc_train.run import CHECKPOINT_FILE, CONFIG_FILE, WEIGHTS_FILE, Run
 
@@ -25,6 +26,8 @@ def stage_of(folder: Path, resume: bool) -> Stage:
     """Raises if what `folder` holds is in the way."""
     if folder.is_file():
         raise RunError(f"{folder} is a file. Choose another --out.")
+    if printable(str(folder)) != str(folder):  # The weights could be written, but not read.
+        raise RunError(f"The name {printable(str(folder))} is not UTF-8. Choose another --out.")
     found = set(folder.glob("*")) - set(folder.glob(PARTIAL_FILES))
     # Our lock is an empty file.
     names = {path.name for path in found if path.name != _LOCK_FILE or path.lstat().st_size}
