@@ -1,4 +1,4 @@
-"""Who may use the server: the API key, and what other sites' pages may do from a browser."""
+"""Who may use the server: the API key, or else the names that it answers to."""
 
 import hmac
 import ipaddress
@@ -15,6 +15,7 @@ _OPEN = re.compile(
     r"/(healthz|readyz|v2/health/\w+|v2/models/[^/]+(/versions/[^/]+)?/ready"
     r"|docs|openapi\.json|static-offline-docs/.+|page/.+|)"
 )
+_PORT = re.compile(r":\d+$")
 
 
 def is_loopback(host: str) -> bool:
@@ -23,6 +24,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
+
+
+def host_name(authority: str) -> str:
+    return _PORT.sub("", authority.lower())
 
 
 class Guarded:
@@ -48,17 +53,22 @@ class Guarded:
                 return None
             detail = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
             return RequestError(401, "unauthorized", detail)
-        if not headers.get("user-agent", "").startswith("Mozilla/"):
-            return None
         # Any site may point its own name at 127.0.0.1, and any page may post there.
-        host = re.sub(r":\d+$", "", headers.get("host", ""))
-        if not self._access.any_host and not is_loopback(host):
+        host = host_name(headers.get("host", ""))
+        if not (self._access.any_host or host in self._access.hosts or is_loopback(host)):
             return RequestError(
                 403,
                 "foreign_host",
-                "Without an API key, a browser may use this server only as localhost. Start it "
-                "with FGVC_API_KEY, or with --allow-unauthenticated.",
+                "Without an API key, this server answers only as localhost. Start it with "
+                "FGVC_API_KEY, or with --allow-host and the name in this request's Host header.",
             )
-        if path.endswith("load") and headers.get("sec-fetch-site", "").endswith("-site"):
+        if path.endswith("load") and _is_from_another_site(headers):
             return RequestError(403, "foreign_page", "Another site's page may not reload a model.")
         return None
+
+
+def _is_from_another_site(headers: Headers) -> bool:
+    if site := headers.get("sec-fetch-site"):
+        return site.endswith("-site")
+    # Browsers send that header only to HTTPS and to loopback.
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")

@@ -2,8 +2,9 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
@@ -19,6 +20,10 @@ from fgvc_serve.shortcut import Shortcut
 from fgvc_serve.web import add_page
 
 _PROBLEM = Problem.model_json_schema()
+_FAILURES = {
+    "4XX": "The request is at fault. `detail` says what to change.",
+    "5XX": "The server is busy or has failed. After 503 or 504, try again.",
+}
 
 
 def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIApp:
@@ -27,12 +32,13 @@ def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIAp
     api: FastAPI = FastAPIOffline(
         title="fgvc",
         version=version("fgvc"),
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_parameters={"validatorUrl": None},
+        servers=[{"url": "."}],
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         responses={
             status: {"description": cause, "content": {"application/json": {"schema": _PROBLEM}}}
-            for status, cause in (("4XX", "The request is at fault"), ("5XX", "The server is"))
+            for status, cause in _FAILURES.items()
         },
     )
     answer_failures(api)
@@ -41,6 +47,7 @@ def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIAp
     add_operations(api, service)
     add_protocol(api, service)
     add_page(api, service)
+    api.get("/docs", include_in_schema=False)(_docs)
     if access.api_key:
         _describe_key(api)
 
@@ -54,6 +61,18 @@ def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIAp
             expose_headers=["Retry-After", "X-Request-ID"],
         )
     return Observed(app, send_id)
+
+
+async def _docs() -> Response:
+    """Its links are relative, so that it works below a proxy's prefix too."""
+    return get_swagger_ui_html(
+        title="fgvc",
+        openapi_url="openapi.json",
+        swagger_js_url="static-offline-docs/swagger-ui-bundle.js",
+        swagger_css_url="static-offline-docs/swagger-ui.css",
+        swagger_favicon_url="static-offline-docs/favicon.png",
+        swagger_ui_parameters={"validatorUrl": None},
+    )
 
 
 def _describe_key(api: FastAPI) -> None:

@@ -1,6 +1,7 @@
 """`fgvc-serve`."""
 
 import os
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -50,15 +51,18 @@ def serve_command(
         int | None, Option(help="Images run at once.  [default: a few; on a GPU, 32]")
     ] = None,
     max_queue: Annotated[
-        int, Option(min=1, help="Images in progress per worker; past it, 503.")
-    ] = Limits.max_queue,
-    max_upload: Annotated[str, Option(help="The size of one image; past it, 413.")] = "64MiB",
+        int | None,
+        Option(min=1, help="Images in progress per worker; past it, 503.  [default: up to 512]"),
+    ] = None,
+    max_upload: Annotated[
+        str | None, Option(help="The size of one image; past it, 413.  [default: up to 64MiB]")
+    ] = None,
     max_megapixels: Annotated[
         float, Option(min=0.01, max=Limits.max_pixels / 1e6, help="Of one image; past it, 413.")
     ] = Limits.max_pixels / 1e6,
     max_buffer: Annotated[
         str | None,
-        Option(help="All uploads in a worker; past it, 503.  [default: 1GiB, or 16 uploads]"),
+        Option(help="All uploads in a worker; past it, 503.  [default: up to 1GiB]"),
     ] = None,
     timeout: Annotated[
         float,
@@ -74,6 +78,10 @@ def serve_command(
     allow_unauthenticated: Annotated[
         bool, Option("--allow-unauthenticated", help="Serve off loopback without an API key.")
     ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(help="Without an API key: a name to answer to beside localhost, as behind a proxy."),
+    ] = None,
     cors_origin: Annotated[
         list[str] | None,
         Option(help="A site whose pages may call this server. Repeat for several."),
@@ -95,6 +103,8 @@ def serve_command(
 ) -> None:
     """Serve bundles over HTTP, with a web page at /.
 
+    The limits that you do not set are fitted to the memory that the server may use.
+
     \b
     Examples:
       fgvc-serve models/dcl
@@ -102,18 +112,20 @@ def serve_command(
       fgvc-serve models/dcl --host 0.0.0.0 --api-key-file key.txt
       fgvc-serve /shared/models/dcl --ray auto --gpus 0.25
     """
-    upload = _byte_count(max_upload, "--max-upload")
+    upload = _byte_count(max_upload, "--max-upload") if max_upload else Limits.max_upload
     buffer = _byte_count(max_buffer, "--max-buffer") if max_buffer else None
+    flags = {"max_upload": max_upload, "max_buffer": max_buffer, "max_queue": max_queue}
     limits = Limits(
         max_upload=upload,
         max_pixels=round(max_megapixels * 1e6),
-        max_queue=max_queue,
+        max_queue=max_queue or Limits.max_queue,
         max_buffer=buffer or max(Limits.max_buffer, 16 * upload),
         timeout=timeout,
+        chosen=frozenset(name for name, value in flags.items() if value),
     )
     from fgvc_serve.server import serve
 
-    access = _access(host, api_key_file, allow_unauthenticated, cors_origin or [])
+    access = _access(host, api_key_file, allow_unauthenticated, allow_host or [], cors_origin or [])
     as_json = log_format == "json" or (log_format == "auto" and not sys.stdout.isatty())
     load = partial(
         fgvc.load,
@@ -140,9 +152,15 @@ def serve_command(
     serve_on_cluster(loaders, (host, port), settings, ray, Share(cpus, gpus), replicas)
 
 
-def _access(host: str, key_file: Path | None, unauthenticated: bool, origins: list[str]) -> Access:
-    from fgvc_serve.access import is_loopback
+def _access(
+    host: str, key_file: Path | None, unauthenticated: bool, names: list[str], origins: list[str]
+) -> Access:
+    from fgvc_serve.access import host_name, is_loopback
 
+    if wrong := [name for name in names if not re.fullmatch(r"[\w.:\[\]-]+", name, re.ASCII)]:
+        raise typer.BadParameter(
+            f"'{wrong[0]}' is no name such as birds.example.org.", param_hint="--allow-host"
+        )
     key = key_file.read_text("utf-8-sig", "replace") if key_file else os.environ.get(KEY_VARIABLE)
     if key is not None:
         key = key.strip()
@@ -156,7 +174,8 @@ def _access(host: str, key_file: Path | None, unauthenticated: bool, origins: li
             f"On {host or 'every address'}, others could use this server. Set {KEY_VARIABLE} or "
             "--api-key-file, or pass --allow-unauthenticated."
         )
-    return Access(key, unauthenticated, tuple(origin.rstrip("/") for origin in origins))
+    hosts = tuple(map(host_name, names))
+    return Access(key, unauthenticated, hosts, tuple(origin.rstrip("/") for origin in origins))
 
 
 def _named(arguments: list[str]) -> dict[str, Path]:

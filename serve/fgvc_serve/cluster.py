@@ -13,10 +13,12 @@ from starlette.types import ASGIApp
 from fgvc.classifier import Classifier
 from fgvc.cluster import Share, connected
 from fgvc.errors import FgvcError
+from fgvc.machine import usable_cores
 from fgvc_serve.app import create_app
 from fgvc_serve.hosting import Host
 from fgvc_serve.listening import KEEP_ALIVE_SECONDS, bind, url_of
 from fgvc_serve.logs import start_logging
+from fgvc_serve.memory import fitted, spare_memory
 from fgvc_serve.metrics import exposition, side_by_side
 from fgvc_serve.problems import RequestError, overloaded
 from fgvc_serve.server import announce
@@ -31,6 +33,8 @@ _TARGET_ON_CPU, _TARGET_ON_GPU = 8, 48
 # Requests that find no replica, and whose whole bodies a proxy holds meanwhile.
 _MOST_IN_PROXY = 64
 _SECONDS_FOR_METRICS = 5
+# Of a node's memory. Ray's object store may take the rest.
+_FOR_REPLICAS = 0.7
 _QUIET = {"enable_access_log": False}  # Each replica logs its requests itself.
 # A proxy would fill its own node's replicas to their limit before it sent anything to others.
 _ANY_NODE = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in ("NODE", "AZ")}
@@ -40,7 +44,9 @@ class Replica:
     def __init__(self, loaders: Loaders, share: Share, settings: Settings) -> None:
         start_logging(settings.logging)
         host = Host({name: partial(share.load, load) for name, load in loaders.items()})
-        self._service = _ReplicaService.beside(host, settings.limits, share.cpus)
+        spare = spare_memory(_FOR_REPLICAS * min(1, share.cpus / usable_cores()))
+        limits = fitted(settings.limits, spare, host.models.values(), 1, share.cpus)
+        self._service = _ReplicaService.beside(host, limits, share.cpus)
         self._access, self._id = settings.access, serve.get_replica_context().replica_id.unique_id
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

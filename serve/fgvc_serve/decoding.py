@@ -1,66 +1,111 @@
 """Decoding off the event loop, in bounded memory.
 
-An ordinary photo decodes at once on any of the threads. One that needs much memory waits for a
-lane that the whole server shares, so it neither adds up with others like it nor holds up the rest.
+Ordinary photos decode side by side, as many as the worker has room for. One that needs much memory
+waits for a lane that the whole server shares, so it neither adds up with others like it nor holds
+up the rest.
 """
 
 import asyncio
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
 from fgvc.formats import too_many_pixels
 from fgvc.images import Guard
-from fgvc_serve.settings import MIB
+from fgvc_serve.problems import RequestError
+from fgvc_serve.settings import MIB, ORDINARY_BYTES, Limits
 
 T = TypeVar("T")
 
-ORDINARY_BYTES = 256 * MIB
+Lock = Callable[[], AbstractContextManager[object]]
 
 
 class _LargeError(Exception):
     pass
 
 
+class _Room:
+    """Bytes that threads take in the order in which they ask."""
+
+    def __init__(self, size: int) -> None:
+        self._free, self._line, self._freed = size, threading.Lock(), threading.Condition()
+
+    def take(self, size: int) -> None:
+        with self._line, self._freed:
+            while self._free < size:
+                self._freed.wait()
+            self._free -= size
+
+    def give(self, size: int) -> None:
+        with self._freed:
+            self._free += size
+            self._freed.notify()
+
+
+@contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """A lock among the processes that have this file open. The system frees a dead holder's."""
+    os.lockf(descriptor, os.F_LOCK, 0)
+    try:
+        yield
+    finally:
+        os.lockf(descriptor, os.F_ULOCK, 0)
+
+
 class Decoder:
-    def __init__(
-        self, threads: int, max_pixels: int, lane: AbstractContextManager[object] | None = None
-    ) -> None:
+    def __init__(self, threads: int, limits: Limits, lane: Lock = nullcontext) -> None:
         """`lane` is a lock that other workers share, if there are any."""
-        self.threads, self._max_pixels, self._lane = threads, max_pixels, lane or nullcontext()
+        self.threads, self._limits, self._lane = threads, limits, lane
+        self._room = _Room(limits.max_decoding)
         self._ordinary = ThreadPoolExecutor(threads, "fgvc-decode")
         self._large = ThreadPoolExecutor(1, "fgvc-decode-large")
 
     async def decode(self, work: Callable[[Guard | None], T]) -> T:
-        """`work` tells any guard that it is given what it will need, as `decode` does."""
+        """`work` tells any guard that it is given what it will need, once, as `decode` does."""
         result = await _on(self._ordinary, partial(self._if_ordinary, work))
         return await _on(self._large, partial(work, None), self._lane) if result is None else result
 
     def _if_ordinary(self, work: Callable[[Guard], T]) -> T | None:
+        limits, taken = self._limits, 0
+
+        def guard(pixels: int, memory: int) -> None:
+            nonlocal taken
+            if pixels > limits.max_pixels:
+                raise too_many_pixels(limits.max_pixels)
+            if memory > limits.max_image_memory:
+                raise _too_large_to_decode(memory, limits.max_image_memory)
+            if memory > min(ORDINARY_BYTES, limits.max_decoding):
+                raise _LargeError
+            self._room.take(memory)
+            taken += memory
+
         try:
-            return work(self._guard)
+            return work(guard)
         except _LargeError:
             return None
-
-    def _guard(self, pixels: int, memory: int) -> None:
-        if pixels > self._max_pixels:
-            raise too_many_pixels(self._max_pixels)
-        if memory > ORDINARY_BYTES:
-            raise _LargeError
+        finally:
+            self._room.give(taken)
 
 
-async def _on(
-    threads: ThreadPoolExecutor,
-    work: Callable[[], T],
-    lock: AbstractContextManager[object] = nullcontext(),  # noqa: B008  (it has no state)
-) -> T:
+def _too_large_to_decode(memory: int, limit: int) -> RequestError:
+    return RequestError(
+        413,
+        "too_large_to_decode",
+        f"Decoding this may take {memory // MIB:,} MiB of memory, and the server has "
+        f"{limit // MIB:,} MiB for it. Send it smaller, or give the server more memory.",
+    )
+
+
+async def _on(threads: ThreadPoolExecutor, work: Callable[[], T], lock: Lock = nullcontext) -> T:
     # An executor keeps a cancelled job until its turn, so the job must not keep the upload.
     wanted = [work]
 
     def run() -> T:
-        with lock:
+        with lock():
             return wanted.pop()()
 
     try:

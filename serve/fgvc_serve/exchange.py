@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,12 @@ class Exchange(NamedTuple):
     descriptors: tuple[int, int]  # of the memory and the socket
 
 
+def nameless_file() -> IO[bytes]:
+    """Nobody can delete it, and it goes with the processes however they end."""
+    is_linux = sys.platform == "linux"
+    return os.fdopen(os.memfd_create("fgvc"), "wb") if is_linux else tempfile.TemporaryFile()
+
+
 def create_exchange(runtime: Runtime) -> tuple[Exchange, Exchange]:
     """The model's end and the worker's."""
     graph = runtime.file.graph
@@ -45,9 +51,7 @@ def create_exchange(runtime: Runtime) -> tuple[Exchange, Exchange]:
         + [(name, np.float32, shape) for name, shape in graph.outputs.items()],
         align=True,
     )
-    # This memory has no name on disk, so it goes with the processes however they end.
-    is_linux = sys.platform == "linux"
-    with os.fdopen(os.memfd_create("fgvc"), "wb") if is_linux else tempfile.TemporaryFile() as file:
+    with nameless_file() as file:
         file.truncate(slot.itemsize * max(runtime.max_batch, _FEWEST_SLOTS))
         ours, theirs = (
             Exchange(graph.inputs, (*graph.outputs,), slot, (os.dup(file.fileno()), end.detach()))

@@ -1,7 +1,6 @@
-"""Prometheus metrics. With several workers each writes to a shared folder, and any sums them."""
+"""Prometheus metrics: this process's, and several processes' as one."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,11 +13,9 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-# The library reads it on import, so only a worker that starts with it is affected.
-FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -56,7 +53,6 @@ _QUEUE_DEPTH = Gauge(
     "fgvc_queue_depth",
     "Images that are decoding, waiting or running",
     ["model"],
-    multiprocess_mode="livesum",
     registry=_registry,
 )
 _ANSWERS = Counter(
@@ -89,17 +85,37 @@ class ModelMetrics(NamedTuple):
 
 
 def exposition() -> bytes:
-    if FOLDER_VARIABLE not in os.environ:
-        return generate_latest(_registry)
-    return generate_latest(MultiProcessCollector(None))  # type: ignore[no-untyped-call]
+    return generate_latest(_registry)
+
+
+def summed(expositions: Iterable[bytes], gauges: bool = True) -> bytes:
+    families = (family for text in expositions for family in _families(text))
+    return _merged(family for family in families if gauges or family.type != "gauge")
 
 
 def side_by_side(label: str, expositions: Mapping[str, bytes]) -> bytes:
     """Several as one, told apart by `label`. A sum would fall whenever one of them ended."""
-    families: dict[str, Metric] = {}
+    labelled = []
     for source, text in expositions.items():
-        for family in text_string_to_metric_families(text.decode()):
-            samples = [s._replace(labels=s.labels | {label: source}) for s in family.samples]
-            family.samples = []
-            families.setdefault(family.name, family).samples += samples
-    return generate_latest(SimpleNamespace(collect=families.values))
+        for family in _families(text):
+            family.samples = [s._replace(labels=s.labels | {label: source}) for s in family.samples]
+            labelled.append(family)
+    return _merged(labelled)
+
+
+def _families(text: bytes) -> Iterable[Metric]:
+    return text_string_to_metric_families(text.decode())
+
+
+def _merged(families: Iterable[Metric]) -> bytes:
+    """Samples with one name and the same labels are added up."""
+    merged: dict[str, tuple[Metric, dict[object, Sample]]] = {}
+    for family in families:
+        _, samples = merged.setdefault(family.name, (family, {}))
+        for sample in family.samples:
+            key = sample.name, frozenset(sample.labels.items())
+            before = samples[key].value if key in samples else 0
+            samples[key] = sample._replace(value=before + sample.value)
+    for family, samples in merged.values():
+        family.samples = list(samples.values())
+    return generate_latest(SimpleNamespace(collect=lambda: [f for f, _ in merged.values()]))

@@ -1,5 +1,7 @@
 """The routes for those who run the server: models, reloading, probes and metrics."""
 
+from contextlib import closing
+
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
@@ -7,11 +9,14 @@ from pydantic import BaseModel
 from fgvc_serve import metrics
 from fgvc_serve.models import ModelCard
 from fgvc_serve.problems import RequestError
-from fgvc_serve.queries import ModelQuery, described
+from fgvc_serve.queries import NO_QUERY, ModelQuery, described
 from fgvc_serve.service import Service
+from fgvc_serve.uploads import UploadReader
 
 # For a route's `openapi_extra`: it needs no key.
 OPEN: dict[str, object] = {"security": []}
+# What clients send to say nothing.
+_EMPTY_BODIES = b"", b"{}", b'{"parameters":{}}'
 
 
 class Models(BaseModel):
@@ -22,8 +27,16 @@ class Status(BaseModel):
     status: str
 
 
+async def refuse_any_body(service: Service, request: Request, advice: str) -> None:
+    with closing(UploadReader(request, service.limits, service.buffer)) as upload:
+        body = await upload.body(service.limits.max_upload)
+    if body.translate(None, b" \t\r\n") not in _EMPTY_BODIES:
+        detail = f"This route takes no parameters in its body, so nothing was loaded. {advice}"
+        raise RequestError(400, "unknown_field", detail)
+
+
 def add_operations(app: FastAPI, service: Service) -> None:
-    @app.get("/models")
+    @app.get("/models", dependencies=NO_QUERY)
     async def models() -> Models:
         """What is loaded, and how it runs. The first is the default."""
         return Models(models=[model.card for model in service.models.values()])
@@ -32,6 +45,7 @@ def add_operations(app: FastAPI, service: Service) -> None:
     async def reload(request: Request) -> Models:
         """Load one model, or each, anew from its folder. One that fails stays as it was."""
         only, faults = ModelQuery.of(request).model, []
+        await refuse_any_body(service, request, "Name a model in the query: /reload?model=NAME.")
         for name in list(service.models) if only is None else [service.model(only).card.name]:
             try:
                 await service.reload(name)
@@ -54,7 +68,7 @@ def add_operations(app: FastAPI, service: Service) -> None:
         await service.require_ready()
         return Status(status="ready")
 
-    @app.get("/metrics", response_class=PlainTextResponse)
+    @app.get("/metrics", response_class=PlainTextResponse, dependencies=NO_QUERY)
     async def prometheus() -> Response:
         """In Prometheus's text format, summed over the workers."""
         return Response(await service.gather_metrics(), media_type=metrics.CONTENT_TYPE)

@@ -56,7 +56,7 @@ def add_image_routes(app: FastAPI, service: Service) -> None:
                 return upload.problem
             try:
                 return await model.classify(upload, query.top_k, query.explain)
-            except (FgvcError, MemoryError) as error:
+            except (FgvcError, RequestError, MemoryError) as error:
                 return as_request_error(error).problem
 
         with Visit(service, request, query.model) as visit:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from math import ceil
 
@@ -12,21 +13,24 @@ from fgvc.machine import usable_cores
 from fgvc_serve.hosting import Host, Loader
 from fgvc_serve.listening import bind, create_server, run_loop, url_of
 from fgvc_serve.logs import start_logging
+from fgvc_serve.memory import fitted, spare_memory
 from fgvc_serve.service import Service
-from fgvc_serve.settings import Settings
+from fgvc_serve.settings import MIB, Settings
 from fgvc_serve.workers import Supervisor
 
 logger = logging.getLogger(__name__)
 
 READY = "Ready on"
 _SECONDS_TO_EXIT = 5
+# With less, a worker would have no room to decode a phone's photo out of turn.
+_BYTES_PER_WORKER = 1024 * MIB
 
 
-def default_workers(host: Host) -> int:
+def default_workers(host: Host, spare: float) -> int:
     """A model on the CPU needs the cores itself. A GPU needs most of them decoding for it."""
     if all(model.description.card.device == "cpu" for model in host.models.values()):
         return 1
-    return max(1, min(16, usable_cores() - 2))
+    return max(1, min(16, usable_cores() - 2, int(spare / _BYTES_PER_WORKER)))
 
 
 def announce(url: str, servers: str, settings: Settings) -> None:
@@ -42,16 +46,19 @@ def serve(
     start_logging(settings.logging)
     _allow_all_open_files()
     host = Host(loaders)
-    workers = workers or default_workers(host)
+    spare = spare_memory()
+    workers = workers or default_workers(host, spare)
     listeners = bind(*address, workers)
     url = url_of(listeners[0])
     decoders = ceil(usable_cores() / workers)
+    limits = fitted(settings.limits, spare, host.models.values(), workers, decoders)
+    settings = replace(settings, limits=limits)
 
     ready = partial(announce, url, f"{workers} worker(s)", settings)
     if workers > 1:
         run_loop(Supervisor(host, settings, decoders).serve(listeners, ready))
     else:
-        server = create_server(Service.beside(host, settings.limits, decoders), settings.access)
+        server = create_server(Service.beside(host, limits, decoders), settings.access)
         ready()
         run_loop(server.serve(listeners))
     # Python would wait for the thread of a batch that hangs.

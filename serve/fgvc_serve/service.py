@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from typing import Self
 
-from fgvc_serve.decoding import Decoder
+from fgvc_serve.decoding import Decoder, Lock
 from fgvc_serve.graphs import Infer
 from fgvc_serve.hosting import Host, Hosted
 from fgvc_serve.metrics import RELOADS, exposition
@@ -21,12 +21,12 @@ class Service:
         limits: Limits,
         decoders: int,
         reload: Callable[[str], Awaitable[None]],
-        lane: AbstractContextManager[object] | None = None,
+        lane: Lock = nullcontext,
     ) -> None:
         """`reload` has the named model loaded anew, and installed in every worker."""
         self.limits, self.reload_here = limits, reload
         self.models: dict[str, ServedModel] = {}
-        self.decoder = Decoder(decoders, limits.max_pixels, lane)
+        self.decoder = Decoder(decoders, limits, lane)
         self.buffer = Buffer()
         self.admitted = 0
 

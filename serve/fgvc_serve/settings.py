@@ -1,5 +1,6 @@
 """The server's limits, and who may use it."""
 
+import sys
 from dataclasses import dataclass, field
 
 from fgvc.errors import FgvcError
@@ -9,18 +10,25 @@ MIB = 2**20
 MOST_BATCH_FILES = 256
 # Room for a form's boundaries, headers and other fields.
 FORM_OVERHEAD = MIB
+# An image that needs more to decode waits for its turn.
+ORDINARY_BYTES = 256 * MIB
 # The body of a batch request may be this many times as large as one image.
 _BATCH_BODY_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The defaults are those for ample memory. `memory.fitted` lowers all but the `chosen`."""
+
     max_upload: int = 64 * MIB  # bytes per image
     max_pixels: int = MAX_PIXELS  # per image
     max_queue: int = 512  # images per worker that are decoding, waiting or running
     max_buffer: int = 1024 * MIB  # bytes of all the uploads in a worker
     timeout: float = 30  # seconds from a complete upload to its answer
     upload_stall: float = 30  # seconds in which an upload must move on
+    max_decoding: int = ORDINARY_BYTES  # bytes for all the ordinary images that a worker decodes
+    max_image_memory: int = sys.maxsize  # bytes to decode one image
+    chosen: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.max_body < self.max_upload:
@@ -45,8 +53,9 @@ class Limits:
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = field(default=None, repr=False)
-    # Without a key: whether browsers may reach the server under any name, and not just loopback's.
+    # Without a key: whether the server answers under any name, or under which beside loopback's.
     any_host: bool = False
+    hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
 
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from fastapi import Request
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
+from fgvc_serve.mistakes import refuse_mistaken_body
 from fgvc_serve.problems import RequestError, overloaded
+from fgvc_serve.queries import ClassifyQuery
 from fgvc_serve.settings import FORM_OVERHEAD, MIB, Limits
 
 _MOST_FIELDS = 1024
@@ -29,14 +31,14 @@ class Buffer:
 
 
 class UploadReader:
-    """One request's body, which has its place in `buffer` until `release`."""
+    """One request's body, which has its place in `buffer` until `close`."""
 
     def __init__(self, request: Request, limits: Limits, buffer: Buffer) -> None:
         self._request, self._limits, self._buffer = request, limits, buffer
         self._held = 0
         self.seconds = 0.0
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._buffer.held -= self._held
         self._held = 0
 
@@ -48,7 +50,9 @@ class UploadReader:
     async def one(self) -> bytes:
         """The form field `file` or, under any other content type, the whole body."""
         if self._boundary() is None:
-            return await self.body(self._limits.max_upload)
+            body = await self.body(self._limits.max_upload)
+            refuse_mistaken_body(body, self._request.headers.get("content-type", ""))
+            return body
         (content,) = await self.fields("file")
         return content
 
@@ -88,8 +92,9 @@ class UploadReader:
             raise overloaded("The server holds as many large uploads as it may.")
 
     async def _stream(self, take: Callable[[bytes], object], limit: int, overhead: int = 0) -> None:
+        headers = self._request.headers
         # Refusing on the header alone spares a client that sent `Expect: 100-continue` its upload.
-        declared = int(self._request.headers.get("content-length", 0))
+        declared = int(headers.get("content-length", 0))
         if declared > limit + overhead:
             raise too_large(limit)
         self._require_room(declared)
@@ -102,8 +107,11 @@ class UploadReader:
             self._buffer.held += len(chunk)
             take(chunk)
 
-        encoding = self._request.headers.get("content-encoding", "").lower()
-        inflater = _Inflater(keep) if encoding in ("gzip", "deflate") else None
+        encoding = headers.get("content-encoding", "").lower()
+        inflater = _Inflater(keep) if encoding in ("gzip", "x-gzip", "deflate") else None
+        if not inflater and encoding not in ("", "identity"):
+            detail = f"The Content-Encoding {encoding[:40]!r} is not read. Use gzip, or none."
+            raise RequestError(415, "bad_encoding", detail)
         started, received, sent, stall = time.perf_counter(), 0, 0, self._limits.upload_stall
         try:
             async with asyncio.timeout(stall) as patience:
@@ -122,6 +130,13 @@ class UploadReader:
             raise RequestError(
                 408, "upload_stalled", f"The upload all but stopped for {stall:g} s. Send it again."
             ) from None
+        if not sent and "upgrade" in headers and (declared or "transfer-encoding" in headers):
+            raise RequestError(
+                400,
+                "body_dropped",
+                "Ray's proxy drops the body of a request that asks for an upgrade. Use HTTP/1.1: "
+                "`curl --http1.1`, or in Java `.version(HttpClient.Version.HTTP_1_1)`.",
+            )
         if inflater and not inflater.is_whole:
             raise _bad_encoding("it is cut short")
         self.seconds = time.perf_counter() - started
@@ -152,6 +167,14 @@ class UploadReader:
                 f"The form has no field '{missing[0]}' (its fields: {found}). "
                 f"Use `curl {example}`.",
             )
+        if others := [name for name in form.fields if name not in names]:
+            advice = (
+                f"Options go in the query: add ?{others[0]}=... to the URL."
+                if others[0] in ClassifyQuery.model_fields
+                else f"Use `curl {example}`, with any options in the query."
+            )
+            detail = f"This route takes no form field {others[0][:40]!r}. {advice}"
+            raise RequestError(400, "unknown_field", detail)
         return form.fields
 
 

@@ -33,7 +33,7 @@ class Visit:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.upload.release()
+        self.upload.close()
 
     @asynccontextmanager
     async def admitted(self, images: int, timeout: float | None) -> AsyncIterator[ServedModel]:

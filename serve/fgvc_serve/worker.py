@@ -2,39 +2,63 @@
 
 import asyncio
 import logging
-import shutil
 import socket
+from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
-
-from filelock import FileLock
+from typing import Any, NamedTuple
 
 from fgvc.parallel import in_own_thread
+from fgvc_serve.decoding import locked
 from fgvc_serve.exchange import WorkerEnd
 from fgvc_serve.listening import create_server, run_loop
 from fgvc_serve.logs import start_logging
+from fgvc_serve.metrics import summed
 from fgvc_serve.orders import receive_offers
 from fgvc_serve.service import Service
 from fgvc_serve.settings import Settings
+from fgvc_serve.totals import keep_reporting
+
+
+class Pipes(NamedTuple):
+    """One side's ends of those between the model's process and a worker."""
+
+    orders: Connection  # The worker is given models,
+    polls: Connection  # and asked for its metrics.
+    reloads: Connection  # It asks for a reload,
+    scrapes: Connection  # and for everyone's metrics.
+
+
+class _WorkerService(Service):
+    def __init__(self, pipes: Pipes, settings: Settings, decoders: int, lane: Connection) -> None:
+        super().__init__(settings.limits, decoders, self._reload, partial(locked, lane.fileno()))
+        self._pipes = pipes
+        self._turns = {pipe: asyncio.Lock() for pipe in (pipes.reloads, pipes.scrapes)}
+
+    async def gather_metrics(self) -> bytes:
+        return await asyncio.to_thread(summed, await self._ask(self._pipes.scrapes, None))
+
+    async def _reload(self, name: str) -> None:
+        if failure := await self._ask(self._pipes.reloads, name):
+            raise failure
+
+    async def _ask(self, pipe: Connection, question: object) -> Any:
+        async with self._turns[pipe]:
+            pipe.send(question)
+            return await in_own_thread(pipe.recv)
 
 
 class _Worker:
-    def __init__(
-        self, orders: Connection, asks: Connection, settings: Settings, decoders: int, folder: Path
-    ) -> None:
-        self._orders, self._asks, self._folder = orders, asks, folder
-        self._asking = asyncio.Lock()
+    def __init__(self, pipes: Pipes, settings: Settings, decoders: int, lane: Connection) -> None:
+        self._orders, self._polls = pipes.orders, pipes.polls
         self._ends: dict[str, list[WorkerEnd]] = {}
-        # The system frees a file's lock when its holder dies.
-        self._service = Service(settings.limits, decoders, self._reload, FileLock(folder / "lane"))
+        self._service = _WorkerService(pipes, settings, decoders, lane)
         self._server = create_server(self._service, settings.access)
 
     async def serve(self, listener: socket.socket) -> None:
+        in_own_thread(keep_reporting, self._polls)
         await self._take_offers()
-        obeying = asyncio.create_task(self._obey())
+        self._obeying = asyncio.create_task(self._obey())
         await self._server.serve([listener])
-        if obeying.done():
-            shutil.rmtree(self._folder, ignore_errors=True)  # Its owner was killed.
 
     async def _obey(self) -> None:
         try:
@@ -57,23 +81,12 @@ class _Worker:
             self._ends[name] = list(ends.values())
         self._orders.send(None)
 
-    async def _reload(self, name: str) -> None:
-        async with self._asking:
-            self._asks.send(name)
-            if failure := await in_own_thread(self._asks.recv):
-                raise failure
-
 
 def work(
-    listener: socket.socket,
-    orders: Connection,
-    asks: Connection,
-    settings: Settings,
-    decoders: int,
-    folder: Path,
+    listener: socket.socket, pipes: Pipes, settings: Settings, decoders: int, lane: Connection
 ) -> None:
     start_logging(settings.logging)
     try:
-        run_loop(_Worker(orders, asks, settings, decoders, folder).serve(listener))
+        run_loop(_Worker(pipes, settings, decoders, lane).serve(listener))
     finally:
         logging.shutdown()  # A child of multiprocessing runs no exit handlers.

@@ -10,20 +10,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from prometheus_client.multiprocess import mark_process_dead
 
 from fgvc.errors import FgvcError
 from fgvc.parallel import in_own_thread
-from fgvc_serve import metrics
-from fgvc_serve.exchange import ModelEnd, create_exchange
+from fgvc_serve.exchange import ModelEnd, create_exchange, nameless_file
 from fgvc_serve.hosting import Host, Hosted
 from fgvc_serve.orders import Offer, send_offers
 from fgvc_serve.problems import RequestError
 from fgvc_serve.settings import Settings
-from fgvc_serve.worker import work
+from fgvc_serve.totals import Totals
+from fgvc_serve.worker import Pipes, work
 
 logger = logging.getLogger(__name__)
 
@@ -38,20 +34,22 @@ class Supervisor:
         self._host, self._settings, self._decoders = host, settings, decoders
         self._workers: dict[int, tuple[BaseProcess, Connection]] = {}
         self._stopping = False
+        self._totals = Totals()
+        # The file that workers lock. As a `Connection`, it can be an argument of a new process.
+        with nameless_file() as file:
+            self._lane = Connection(os.dup(file.fileno()))
 
     async def serve(self, listeners: Sequence[socket.socket], ready: Callable[[], None]) -> None:
         self._listeners, places = listeners, range(len(listeners))
         for stop_signal in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(stop_signal, self._stop)
-        with TemporaryDirectory(prefix="fgvc-", ignore_cleanup_errors=True) as self._folder:
-            os.environ[metrics.FOLDER_VARIABLE] = self._folder
-            try:
-                async with self._host.changing:
-                    await asyncio.gather(*map(self._start, places))
-                ready()
-                await asyncio.gather(*map(self._keep_alive, places))
-            finally:
-                self._stop()
+        try:
+            async with self._host.changing:
+                await asyncio.gather(*map(self._start, places))
+            ready()
+            await asyncio.gather(*map(self._keep_alive, places))
+        finally:
+            self._stop()
 
     def _stop(self) -> None:
         """Workers finish what they accepted, so the models keep running until they are gone."""
@@ -66,7 +64,6 @@ class Supervisor:
             process, orders = self._workers[place]
             await in_own_thread(wait, [process.sentinel])
             process.join()
-            mark_process_dead(process.pid, self._folder)  # type: ignore[no-untyped-call]
             async with self._host.changing:
                 orders.close()
                 if self._stopping:
@@ -75,15 +72,16 @@ class Supervisor:
                 await self._start(place)
 
     async def _start(self, place: int) -> None:
-        (orders, their_orders), (asks, their_asks) = _PROCESSES.Pipe(), _PROCESSES.Pipe()
-        shared = self._settings, self._decoders, Path(self._folder)
-        arguments = self._listeners[place], their_orders, their_asks, *shared
+        pairs = [_PROCESSES.Pipe() for _ in Pipes._fields]
+        ours, theirs = (Pipes(*ends) for ends in zip(*pairs, strict=True))
+        arguments = self._listeners[place], theirs, self._settings, self._decoders, self._lane
         process = _PROCESSES.Process(target=work, args=arguments)
-        # With our copies open, the worker's ends would never close.
-        with their_orders, their_asks:
-            process.start()
-        self._workers[place] = process, orders
-        in_own_thread(self._reload_on_request, asks, asyncio.get_running_loop())
+        process.start()
+        for end in theirs:  # With our copies open, the worker's ends would never close.
+            end.close()
+        self._workers[place] = process, ours.orders
+        in_own_thread(self._reload_on_request, ours.reloads, asyncio.get_running_loop())
+        in_own_thread(self._totals.attend, ours.polls, ours.scrapes)
         if not await self._offer(place, list(self._host.models.values())) and not self._stopping:
             process.join()
             # One that was killed is replaced. One that failed by itself would fail again.

@@ -33,7 +33,7 @@ def files(*contents):
 
 def begin_upload(server, length, content=b"", path="/classify"):
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
     connection.sendall(head.encode() + content)
     return connection
 

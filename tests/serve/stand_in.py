@@ -5,6 +5,7 @@ While `hold` exists it waits, and while `broken` exists it fails. `runs` gets a 
 
 import os
 import time
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -31,5 +32,5 @@ if __name__ == "__main__":
     CpuRuntime._run = run
     limits = cli.Limits
     cli.Limits = partial(limits, upload_stall=2)
-    cli.Limits.max_buffer = limits.max_buffer
+    vars(cli.Limits).update(asdict(limits()))
     cli.main()

@@ -1,5 +1,6 @@
 """Overload and faults, in a real server process whose runtime a stand-in holds up or breaks."""
 
+import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,7 @@ MIB = 2**20
 @contextmanager
 def steered(bundle, folder, *flags):
     (temporary := folder / "temporary").mkdir()
-    root = str(Path(__file__).parents[2])
+    root = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     environment = {"STAND_IN": str(folder), "PYTHONPATH": root, "TMPDIR": str(temporary)}
     flags = "--runtime", "cpu", "--max-batch", 1, *flags
     with (
@@ -164,6 +165,7 @@ def test_dead_workers_fail_their_requests_are_replaced_and_never_outlive_the_ser
 ):
     with steered(bundle_of("dcl"), tmp_path, "--workers", 2) as rig:
         rig.post(uploads[0]).result()
+        rig.temporary.rmdir()  # as a cleaner would
         with rig.flag("hold"):
             doomed = rig.post(uploads[0])
             wait_until(lambda: rig.depth() == 1)
@@ -177,7 +179,30 @@ def test_dead_workers_fail_their_requests_are_replaced_and_never_outlive_the_ser
         children = psutil.Process(rig.server.process.pid).children()
         rig.server.process.kill()
         wait_until(lambda: not any(command_line(child.pid) for child in children))
-        assert not list(rig.temporary.iterdir())
+
+
+@pytest.mark.slow
+def test_a_stuck_worker_holds_up_no_metrics_and_keeps_its_counts(bundle_of, uploads, tmp_path):
+    with steered(bundle_of("dcl"), tmp_path, "--workers", 2) as rig:
+        for _ in range(12):
+            with connect(rig.server) as fresh:
+                fresh.post("/classify", content=uploads[0])
+        assert metric(rig.client, "fgvc_answers_total") == 12
+        (ours,) = (
+            c.laddr
+            for c in psutil.Process().net_connections()
+            if c.raddr and c.raddr.port == rig.client.base_url.port and c.status == "ESTABLISHED"
+        )
+        (other,) = (
+            worker
+            for worker in workers_of(rig.server)
+            if ours not in [c.raddr for c in worker.net_connections()]
+        )
+        other.suspend()
+        try:
+            assert metric(rig.client, "fgvc_answers_total") == 12
+        finally:
+            other.resume()
 
 
 @pytest.mark.parametrize("workers", [1, 2])

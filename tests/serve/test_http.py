@@ -1,7 +1,11 @@
 """A real server process on loopback, with one worker and with two."""
 
+import gzip
+import json
 import re
+import shutil
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +21,7 @@ LIMIT = 200_000
 def client(request, bundle_of):
     bundles = bundle_of("dcl").folder, f"pairs={bundle_of('pci').folder}", bundle_of("racnn").folder
     flags = "--workers", request.param, "--max-upload", LIMIT, "--runtime", "cpu"
+    flags += "--allow-host", "Birds.example"
     with running_server(*bundles, *flags) as server, connect(server) as connection:
         yield connection
 
@@ -25,7 +30,7 @@ def test_a_form_and_a_raw_body_give_the_librarys_answer(client, uploads, bundle_
     expected = library(bundle_of("dcl")).classify(uploads[0])
     as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
     for response in (
-        client.post("/classify", files={"file": ("鳥.jpg", uploads[0])}, data={"note": "ignored"}),
+        client.post("/classify", files={"file": ("鳥.jpg", uploads[0])}),
         client.post("/classify", content=uploads[0]),
         client.post("/classify", content=uploads[0], headers=as_curl_sends_it),
         client.post("/classify", content=iter([uploads[0][:99], uploads[0][99:]])),
@@ -95,6 +100,17 @@ REFUSALS = [
         400,
         "bad_multipart",
     ),
+    ("/classify", {"files": files(b"x"), "data": {"model": "racnn"}}, 400, "unknown_field"),
+    ("/classify", {"files": {"file": b"x", "partner": b"y"}}, 400, "unknown_field"),
+    ("/classify/batch", {"files": files(b"x"), "data": {"topk": "1"}}, 400, "unknown_field"),
+    ("/reload", {"data": {"model": "racnn"}}, 400, "unknown_field"),
+    ("/classify?topk=1", {"content": b"x"}, 422, "bad_query"),
+    ("/classify?model=dcl&model=racnn", {"content": b"x"}, 422, "bad_query"),
+    ("/embed?top_k=1", {"content": b"x"}, 422, "bad_query"),
+    ("/reload?name=dcl", {}, 422, "bad_query"),
+    ("/v2/models/dcl/infer?top_k=1", {}, 422, "bad_query"),
+    ("/v2/repository/models/dcl/load?model=racnn", {}, 422, "bad_query"),
+    ("/classify", {"content": b"x", "headers": {"Content-Encoding": "br"}}, 415, "bad_encoding"),
     ("/classify?top_k=0", {"content": b"x"}, 422, "bad_query"),
     ("/classify?explain=maybe", {"content": b"x"}, 422, "bad_query"),
     ("/classify?timeout=nan", {"content": b"x"}, 422, "bad_query"),
@@ -109,7 +125,7 @@ REFUSALS = [
     ("/classify/batch", {"files": files(*[b"x"] * 257)}, 413, "too_many_files"),
     ("/classify/pair", {"files": {"file": b"x", "partner": b"y"}}, 400, "no_pair_graph"),
     ("/classify/pair?model=pairs", {"files": files(b"x")}, 400, "missing_file"),
-    ("/docs/oauth2-redirect", {}, 405, "method_not_allowed"),
+    ("/docs", {}, 405, "method_not_allowed"),
     ("/models", {}, 405, "method_not_allowed"),
     ("/predict", {}, 404, "not_found"),
 ]
@@ -124,6 +140,65 @@ def test_a_bad_request_gets_its_status_and_cause(client, path, options, status, 
     assert response.json()["detail"].endswith(".")
 
 
+def test_an_option_in_the_wrong_place_is_told_its_place(client, uploads):
+    response = client.post("/classify", files=files(uploads[0]), data={"top_k": "1"})
+    assert "add ?top_k=" in response.json()["detail"]
+    assert "top_k" in client.post("/classify?topk=1", content=uploads[0]).json()["detail"]
+    assert client.get("/models?model=racnn").json()["code"] == "bad_query"
+
+
+def test_what_is_sent_in_place_of_an_image_is_named(client, uploads):
+    bodies = {
+        b'{"url": "https://birds.example/a.jpg"}': "JSON",
+        b"[255, 216, 255]": "JSON",
+        b"file=@photo.jpg": "a URL-encoded form",
+        CUT_SHORT: "a form under another Content-Type",
+        gzip.compress(uploads[0]): "gzip data",
+        uploads[0].translate(None, b"\0\r\n"): "a file from which `curl -d`",
+        b"https://birds.example/a?b=c": "a URL.",
+        b"photo.jpg": "a file's name",
+        b"iVBORw0KGgo=": "Base64",
+    }
+    as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
+    for body, name in bodies.items():
+        response = client.post("/classify", content=body, headers=as_curl_sends_it)
+        assert (response.status_code, response.json()["code"]) == (415, "not_an_image")
+        assert f"but {name}" in response.json()["detail"]
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-F", "file=@a.jpg"],
+        ["--data-binary", "@a.jpg", "-H", "Expect: 100-continue"],
+        ["--data-binary", "@a.jpg", "-H", "Transfer-Encoding: chunked"],
+    ],
+    ids=["form", "continued", "chunked"],
+)
+def test_a_client_that_asks_for_http2_is_answered_and_keeps_its_connection(
+    client, uploads, tmp_path, words
+):
+    (tmp_path / "a.jpg").write_bytes(uploads[0])
+    url = str(client.base_url.join("/classify?top_k=1"))
+    curl = ["curl", "-sq", "--noproxy", "*", "--http2", "-w", "\n%{num_connects}\n", *words]
+    printed = subprocess.check_output([*curl, url, url], cwd=tmp_path, timeout=60)
+    expected = client.post(url, content=uploads[0]).json()
+    assert list(map(json.loads, printed.splitlines())) == [expected, 1, expected, 0]
+
+
+def test_requests_for_an_upgrade_may_follow_each_other_in_one_packet(client, uploads):
+    head = b"POST /classify HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nContent-Length: %d\r\n"
+    requests = [
+        head % len(uploads[0]) + b"Connection: %s\r\n\r\n" % options + uploads[0]
+        for options in (b"Upgrade", b"Upgrade", b"Upgrade, close")
+    ]
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as connection:
+        connection.sendall(b"".join(requests))
+        with connection.makefile("rb") as replies:
+            assert re.findall(rb"HTTP/1.1 (\d+)", replies.read()) == [b"200"] * 3
+
+
 @pytest.mark.parametrize(
     "rest",
     [
@@ -134,7 +209,7 @@ def test_a_bad_request_gets_its_status_and_cause(client, path, options, status, 
 )
 def test_a_huge_upload_is_refused_before_it_ends(client, rest):
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as connection:
-        connection.sendall(b"POST /classify HTTP/1.1\r\nHost: test\r\n" + rest)
+        connection.sendall(b"POST /classify HTTP/1.1\r\nHost: localhost\r\n" + rest)
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
@@ -153,9 +228,18 @@ def test_models_and_probes(client, bundle_of):
 def test_the_docs_page_needs_no_other_host_and_describes_the_upload(client):
     links = re.findall(r'(?:src|href)="([^"]+)"', client.get("/docs").text)
     assert len(links) >= 2
-    assert all(link.startswith("/") and client.get(link).is_success for link in links)
+    assert all(re.match(r"[\w-]+/", link) and client.get(link).is_success for link in links)
     body = client.get("/openapi.json").json()["paths"]["/classify"]["post"]["requestBody"]
     assert body["content"]["multipart/form-data"]["schema"]["required"] == ["file"]
+
+
+def test_the_docs_describe_every_parameter_and_their_example_is_answered(client):
+    paths = client.get("/openapi.json").json()["paths"]
+    operations = [operation for ways in paths.values() for operation in ways.values()]
+    assert all(p["description"] for each in operations for p in each.get("parameters", ()))
+    assert all(each["responses"]["5XX"]["description"].endswith(".") for each in operations)
+    body = paths["/v2/models/{name}/infer"]["post"]["requestBody"]["content"]["application/json"]
+    assert client.post("/v2/models/dcl/infer", json=body["example"]).status_code == 200
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -174,14 +258,18 @@ def test_explaining_and_embedding_give_the_librarys_results(client, uploads, bun
     assert vector == pytest.approx(classifier.embed(uploads[0]).tolist(), abs=1e-6)
 
 
-def test_other_sites_pages_get_nothing_from_a_server_without_a_key(client):
-    browser = {"User-Agent": "Mozilla/5.0", "Origin": "https://other.example"}
-    assert "Access-Control-Allow-Origin" not in client.get("/models", headers=browser).headers
-    hosts = "other.example:8000", "localhost:8000", "[::1]:8000"
-    statuses = [client.get("/models", headers=browser | {"Host": h}).status_code for h in hosts]
-    assert statuses == [403, 200, 200]
-    foreign = browser | {"Sec-Fetch-Site": "cross-site"}
-    assert client.post("/reload", headers=foreign).json()["code"] == "foreign_page"
+@pytest.mark.parametrize("agent", ["Mozilla/5.0", "any"])
+def test_other_sites_pages_get_nothing_from_a_server_without_a_key(client, agent):
+    page = {"User-Agent": agent, "Origin": "https://other.example"}
+    assert "Access-Control-Allow-Origin" not in client.get("/models", headers=page).headers
+    hosts = "other.example:8000", "localhost.example", "localhost:8000", "[::1]", "birds.example:81"
+    statuses = [client.get("/models", headers=page | {"Host": h}).status_code for h in hosts]
+    assert statuses == [403, 403, 200, 200, 200]
+    for foreign in page, {"User-Agent": agent, "Sec-Fetch-Site": "cross-site"}:
+        for route in "/reload", "/v2/repository/models/dcl/load":
+            assert client.post(route, headers=foreign).json()["code"] == "foreign_page"
+    own = {"Host": "birds.example", "Origin": "http://birds.example"}
+    assert client.post("/reload?model=absent", headers=own).json()["code"] == "unknown_model"
 
 
 def test_every_public_sample_gives_the_librarys_answer(client, bundle_of, real_data):

@@ -159,7 +159,8 @@ def test_metrics_are_summed_over_the_workers(rig, uploads):
 
 def test_the_log_has_each_requests_id_and_nothing_of_its_upload(rig):
     form = {"file": ("private.jpg", b"private content")}
-    named = rig.client.post("/classify?x=private", files=form, headers={"X-Request-ID": "abc-1"})
+    named = rig.client.post("/classify", files=form, headers={"X-Request-ID": "abc-1"})
+    rig.client.post("/classify?private=private", files=form)
     odd = rig.client.post("/private", headers={"X-Request-ID": '"private" {}'})
     assert named.headers["X-Request-ID"] == "abc-1"
     assert re.fullmatch("[0-9a-f]{16}", odd.headers["X-Request-ID"])

@@ -16,6 +16,7 @@ from tests.serve.helpers import connect, library
 from tests.support import SIZE
 
 INFER = "/v2/models/racnn/infer"
+HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +122,34 @@ def test_the_client_shows_the_cause_of_a_refusal(client, model, values, output, 
         client.infer(model, tensor(values), outputs=[triton.InferRequestedOutput(output)])
 
 
+def test_a_raw_request_gives_every_output_as_binary_data(client, http, uploads):
+    pixels = probe_images(1, SIZE, SIZE)
+    as_long_as_pixels = uploads[0].ljust(pixels.size, b"\0")
+    file = np.array(uploads[:1], dtype=object)
+    for body, values in (pixels.tobytes(), pixels), (uploads[0], file), (as_long_as_pixels, file):
+        reply = http.post(INFER, content=body, headers={HEADER_LENGTH: "0"})
+        result = client.parse_response_body(
+            reply.content, header_length=int(reply.headers[HEADER_LENGTH])
+        )
+        expected = client.infer("racnn", tensor(values))
+        assert result.get_response() == expected.get_response()
+        np.testing.assert_array_equal(result.as_numpy("logits"), expected.as_numpy("logits"))
+    short = http.post(INFER, content=pixels.tobytes()[1:], headers={HEADER_LENGTH: "0"})
+    assert f"{pixels.size} UINT8" in short.json()["error"]
+
+
+def test_parameters_that_would_have_no_effect_are_refused(client):
+    with pytest.raises(InferenceServerException, match="nothing was loaded"):
+        client.load_model("racnn", config='{"max_batch_size": 8}')
+    images = tensor(probe_images(1, SIZE, SIZE))
+    shared = triton.InferRequestedOutput("logits")
+    shared.set_shared_memory("region", 12)
+    with pytest.raises(InferenceServerException, match="shared_memory_region"):
+        client.infer("racnn", images, outputs=[shared])
+    with pytest.raises(InferenceServerException, match="top_k"):
+        client.infer("racnn", images, parameters={"top_k": 1})
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("a"), inner),
@@ -138,7 +167,7 @@ def test_a_malformed_tensor_is_the_clients_fault(http, datatype, shape, data, bi
     image = {"name": "image", "shape": shape, "datatype": datatype}
     image |= {"parameters": {"binary_data_size": len(binary)}} if data is None else {"data": data}
     head = json.dumps({"inputs": [image]}).encode()
-    length = {"Inference-Header-Content-Length": str(len(head))}
+    length = {HEADER_LENGTH: str(len(head))}
     response = http.post(INFER, content=head + binary * (data is None), headers=length)
     assert 400 <= response.status_code < 500
     assert response.json().keys() == {"error", "detail", "code"}

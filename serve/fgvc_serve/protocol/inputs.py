@@ -10,10 +10,17 @@ import numpy as np
 from pydantic import ValidationError
 
 from fgvc.colour import Pixels
-from fgvc.errors import invalid_fields
+from fgvc.errors import ImageError, invalid_fields
+from fgvc.formats import require_image
 from fgvc.images import Guard
 from fgvc_serve.problems import RequestError
-from fgvc_serve.protocol.messages import HEADER_LENGTH, InferenceRequest, Input, invalid
+from fgvc_serve.protocol.messages import (
+    HEADER_LENGTH,
+    InferenceRequest,
+    Input,
+    RequestParameters,
+    invalid,
+)
 from fgvc_serve.settings import Limits
 from fgvc_serve.uploads import too_large, too_many_files
 
@@ -31,6 +38,27 @@ def json_length(body: bytes, header: str | None) -> int:
     if not (header.isdecimal() and len(header) < 12 and int(header) <= len(body)):
         raise invalid(f"{HEADER_LENGTH} must be the length of the JSON at the body's start.")
     return int(header)
+
+
+def parse_raw(
+    body: bytes, size: int, limits: Limits, guard: Guard | None
+) -> tuple[InferenceRequest, Images]:
+    """Triton's request with no JSON: one image, whose outputs all come back as binary data."""
+    if len(body) > limits.max_upload:
+        raise too_large(limits.max_upload)
+    request = InferenceRequest(inputs=[], parameters=RequestParameters(binary_data_output=True))
+    try:
+        require_image(body)  # A file may have the length of the pixels by chance.
+    except ImageError as error:
+        if len(body) == size * size * 3:
+            return request, [np.frombuffer(body, np.uint8).reshape(size, size, 3)]
+        if error.code == "not_an_image":
+            raise invalid(
+                f"With {HEADER_LENGTH}: 0, the body must be one image's file, or its "
+                f"{size * size * 3} UINT8 pixel values [{size},{size},3]. {error}"
+            ) from error
+        raise
+    return request, [body]
 
 
 def parse(
@@ -53,7 +81,8 @@ def parse(
         raise invalid(f"The request is invalid. {invalid_fields(error)}.") from error
     except (ValueError, RecursionError) as error:
         raise invalid(
-            f"The body is not JSON. If binary data follows the JSON, send {HEADER_LENGTH}."
+            f"The body's first {length} bytes are not JSON. {HEADER_LENGTH} must give the length "
+            "of any JSON that binary data follows, or 0 if the body is one image alone."
         ) from error
     if [tensor.name for tensor in request.inputs] != [INPUT]:
         raise invalid(f"The model has one input, '{INPUT}'.")

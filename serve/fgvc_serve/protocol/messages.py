@@ -2,18 +2,24 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from fgvc_serve.problems import RequestError
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
-class InputParameters(BaseModel):
+class _Strict(BaseModel):
+    """A key that would have no effect is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class InputParameters(_Strict):
     binary_data_size: NonNegativeInt | None = None
 
 
-class Input(BaseModel):
+class Input(_Strict):
     name: str
     shape: list[NonNegativeInt] = Field(max_length=8)
     datatype: str
@@ -21,22 +27,23 @@ class Input(BaseModel):
     data: list[Any] | None = None
 
 
-class OutputParameters(BaseModel):
+class OutputParameters(_Strict):
     binary_data: bool | None = None
     classification: NonNegativeInt = 0
 
 
-class RequestedOutput(BaseModel):
+class RequestedOutput(_Strict):
     name: str
     parameters: OutputParameters | None = None
 
 
-class RequestParameters(BaseModel):
+class RequestParameters(_Strict):
     binary_data_output: bool = False
     timeout: NonNegativeInt = Field(0, le=10**12, description="In microseconds, as for Triton")
 
 
-class InferenceRequest(BaseModel):
+class InferenceRequest(_Strict):
+    model_name: str | None = None  # KServe's client repeats the path's.
     id: str | None = Field(None, max_length=1024)
     parameters: RequestParameters | None = None
     inputs: list[Input] = Field(max_length=16)

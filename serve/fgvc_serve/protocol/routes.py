@@ -2,12 +2,12 @@
 
 from functools import partial
 from importlib.metadata import version as installed_version
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Path, Request, Response
 
 from fgvc_serve.models import ServedModel
-from fgvc_serve.operations import OPEN
+from fgvc_serve.operations import OPEN, refuse_any_body
 from fgvc_serve.problems import RequestError
 from fgvc_serve.protocol import inputs, outputs
 from fgvc_serve.protocol.messages import (
@@ -18,8 +18,11 @@ from fgvc_serve.protocol.messages import (
     Tensor,
     invalid,
 )
+from fgvc_serve.queries import NO_QUERY, Query
 from fgvc_serve.service import Service
 from fgvc_serve.visits import Visit
+
+Name = Annotated[str, Path(description="A name in /models")]
 
 _PLATFORMS = {"tensorrt": "tensorrt_plan", "torch": "pytorch_export"}
 _TENSOR = {
@@ -35,9 +38,21 @@ _TENSOR = {
 _REQUEST = {
     "type": "object",
     "required": ["inputs"],
-    "properties": {"id": {"type": "string"}, "inputs": {"type": "array", "items": _TENSOR}},
+    "properties": {
+        "id": {"type": ["string", "null"]},
+        "inputs": {"type": "array", "items": _TENSOR},
+        "outputs": {"type": ["array", "null"], "items": {"type": "object", "required": ["name"]}},
+    },
 }
-_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _REQUEST}}}}
+_GREY_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+)
+_EXAMPLE = {
+    "inputs": [{"name": inputs.INPUT, "shape": [1], "datatype": "BYTES", "data": [_GREY_PNG]}],
+    "outputs": [{"name": "label"}, {"name": "probabilities"}],
+}
+_CONTENT = {"application/json": {"schema": _REQUEST, "example": _EXAMPLE}}
+_BODY = {"requestBody": {"required": True, "content": _CONTENT}}
 
 
 def add_protocol(app: FastAPI, service: Service) -> None:
@@ -50,7 +65,7 @@ def add_protocol(app: FastAPI, service: Service) -> None:
             raise RequestError(404, "unknown_model", "The model has no such version. Leave it out.")
         return model
 
-    @get("/v2")
+    @get("/v2", dependencies=NO_QUERY)
     async def server_metadata() -> ServerMetadata:
         extensions = ["binary_tensor_data", "classification", "model_configuration"]
         return ServerMetadata(name="fgvc", version=installed_version("fgvc"), extensions=extensions)
@@ -66,13 +81,13 @@ def add_protocol(app: FastAPI, service: Service) -> None:
 
     @get("/v2/models/{name}/ready", openapi_extra=OPEN)
     @get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
-    async def model_ready(name: str, request: Request) -> dict[str, str | bool]:
+    async def model_ready(name: Name, request: Request) -> dict[str, str | bool]:
         await service.require_ready(chosen(name, request))
         return {"name": name, "ready": True}
 
-    @get("/v2/models/{name}")
-    @get("/v2/models/{name}/versions/{version}", include_in_schema=False)
-    async def model_metadata(name: str, request: Request) -> ModelMetadata:
+    @get("/v2/models/{name}", dependencies=NO_QUERY)
+    @get("/v2/models/{name}/versions/{version}", dependencies=NO_QUERY, include_in_schema=False)
+    async def model_metadata(name: Name, request: Request) -> ModelMetadata:
         model = chosen(name, request)
         size = model.card.preprocessing.size
         return ModelMetadata(
@@ -83,9 +98,13 @@ def add_protocol(app: FastAPI, service: Service) -> None:
             outputs=outputs.output_tensors(model.route.manifest),
         )
 
-    @get("/v2/models/{name}/config")
-    @get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
-    async def model_configuration(name: str, request: Request) -> dict[str, Any]:
+    @get("/v2/models/{name}/config", dependencies=NO_QUERY)
+    @get(
+        "/v2/models/{name}/versions/{version}/config",
+        dependencies=NO_QUERY,
+        include_in_schema=False,
+    )
+    async def model_configuration(name: Name, request: Request) -> dict[str, Any]:
         """The metadata again in Triton's own form, which many of its clients read first."""
         metadata = await model_metadata(name, request)
 
@@ -103,15 +122,27 @@ def add_protocol(app: FastAPI, service: Service) -> None:
 
     @post("/v2/models/{name}/infer", response_model=InferenceResponse, openapi_extra=_BODY)
     @post("/v2/models/{name}/versions/{version}/infer", include_in_schema=False)
-    async def infer(name: str, request: Request) -> Response:
-        """`image` is UINT8 [N,S,S,3], which goes to the graph as it is, or N files as BYTES."""
+    async def infer(name: Name, request: Request) -> Response:
+        """`image` is UINT8 [N,S,S,3], which goes to the graph as it is, or N files as BYTES.
+
+        In JSON each file is Base64 text. The example's is a PNG of one grey pixel.
+        """
+        Query.of(request)
         with Visit(service, request, name) as visit:
             body = await visit.upload.body(service.limits.max_body)
             length = inputs.json_length(body, request.headers.get(HEADER_LENGTH))
-            async with visit.admitted(1, None):
-                parse = partial(inputs.parse, body, length, service.limits)
+            async with visit.admitted(1, None) as model:
+                parse = (
+                    partial(inputs.parse, body, length, service.limits)
+                    if length or not body
+                    else partial(
+                        inputs.parse_raw, body, model.card.preprocessing.size, service.limits
+                    )
+                )
                 message, images = await service.decoder.decode(parse)
             del body, parse  # Encoded images are copies, so it would stay beside them.
+            if message.model_name not in (None, name):
+                raise invalid("`model_name` is not the path's model. Leave it out.")
             timeout = message.parameters.timeout / 1e6 if message.parameters else None
             async with visit.admitted(len(images), timeout) as model:
                 chosen(name, request)
@@ -122,9 +153,10 @@ def add_protocol(app: FastAPI, service: Service) -> None:
                 readings = await visit.each(images, partial(model.read, stages=stages))
         return outputs.respond(model, message, wanted, [model.counted(r) for r in readings])
 
-    @post("/v2/repository/models/{name}/load")
-    async def load_model(name: str) -> dict[str, str]:
-        """As /reload."""
+    @post("/v2/repository/models/{name}/load", dependencies=NO_QUERY)
+    async def load_model(name: Name, request: Request) -> dict[str, str]:
+        """As /reload. It takes no `config` and no files."""
+        await refuse_any_body(service, request, "Change the bundle on disk, and then load it.")
         await service.reload(service.model(name).card.name)
         return {}
 

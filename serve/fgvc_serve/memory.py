@@ -1,0 +1,70 @@
+"""The limits that fit the memory which the server may use."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+import psutil
+
+from fgvc.machine import memory_quota
+from fgvc_serve.hosting import Hosted
+from fgvc_serve.settings import FORM_OVERHEAD, MIB, ORDINARY_BYTES, Limits
+
+logger = logging.getLogger(__name__)
+
+# A worker's own interpreter, libraries and slots.
+_WORKER_BYTES = 150 * MIB
+# The rest is for full batches in the models, and for what the allocator keeps.
+_FOR_REQUESTS = 0.75
+_LEAST = 64 * MIB
+# Of the memory for requests. The other half is for one large image.
+_FOR_UPLOADS, _FOR_DECODING, _FOR_QUEUE = 0.2, 0.2, 0.1
+
+
+def spare_memory(share: float = 1) -> float:
+    """The bytes that this process may still take, if `share` of the machine's are its own."""
+    process = psutil.Process()
+    used = process.memory_info()
+    spare = share * min(psutil.virtual_memory().total, memory_quota()) - used.rss
+    if sys.platform == "linux":
+        for kind, counted in (psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                spare = min(spare, limit - counted)
+    return float(spare)
+
+
+def fitted(
+    limits: Limits, spare: float, models: Iterable[Hosted], workers: int, decoders: int
+) -> Limits:
+    """Lowers those that the user has not chosen, until together they fit in `spare` bytes."""
+    budget = max(_LEAST * workers, _FOR_REQUESTS * spare - _WORKER_BYTES * workers * (workers > 1))
+    each = budget / workers
+    image = max(
+        sum(3 * route.manifest.graphs[stage.graph].size ** 2 for stage in route.stages)
+        for route in (model.description.route for model in models)
+    )
+
+    def lowered(name: str, most: float) -> int:
+        value: int = getattr(limits, name)
+        return value if name in limits.chosen else min(value, int(most))
+
+    upload = lowered("max_upload", _FOR_UPLOADS * each / 2 - FORM_OVERHEAD)
+    buffer = lowered("max_buffer", max(_FOR_UPLOADS * each, 2 * (upload + FORM_OVERHEAD)))
+    queue = lowered("max_queue", max(1, _FOR_QUEUE * each / image))
+    decoding = min(decoders * ORDINARY_BYTES, int(_FOR_DECODING * each))
+    largest = int(max(budget / 2, budget - workers * (buffer + decoding + queue * image)))
+    logger.info(
+        "With %s MiB of memory to spare: --max-upload %dMiB --max-buffer %dMiB --max-queue %d, "
+        "and %s MiB to decode one image.",
+        f"{max(0, spare) // MIB:,.0f}",
+        *(upload // MIB, buffer // MIB, queue, f"{largest // MIB:,}"),
+    )
+    return replace(
+        limits,
+        max_upload=upload,
+        max_buffer=buffer,
+        max_queue=queue,
+        max_decoding=decoding,
+        max_image_memory=largest,
+    )
