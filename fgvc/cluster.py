@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import ray
+from ray.exceptions import AuthenticationError
 
 from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError
@@ -35,10 +36,16 @@ class Share(NamedTuple):
 def connected(address: str, share: Share) -> Iterator[None]:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except AuthenticationError as error:
+        raise FgvcError(
+            f"The Ray cluster at '{address}' and this machine do not share a token. Copy the "
+            "head's ~/.ray/auth_token to the same place here. If the cluster was started with "
+            "RAY_AUTH_MODE=disabled, set that here too."
+        ) from error
     except (ConnectionError, ValueError) as error:
         raise FgvcError(
-            f"No Ray cluster answers at '{address}'. Start one with `ray start --head "
-            "--disable-usage-stats`, or name its address."
+            f"No Ray cluster answers at '{address}'. Name its address, or start one with "
+            "`ray get-auth-token --generate` and `ray start --head --disable-usage-stats`."
         ) from error
     try:
         if not share.places():
