@@ -40,6 +40,14 @@ _MISTAKES = {
     rb"(?i)[^\0\n]+\.(jpe?g|png|webp|heic|avif|tiff?|bmp|gif)\Z": (
         "a file's name. Send its bytes: with curl, put @ before the name"
     ),
+    rb"%PDF-": "a PDF. Export its photo as a JPEG",
+    rb"PK\x03\x04": "a ZIP archive. Unpack it, and use its photos",
+    rb"(?is)\s*(<\?xml.*)?<svg": "an SVG drawing. Export it as a PNG",
+    rb"(?i)\s*<(!doctype|html|head|\?xml)": "a web page or XML. Download the image itself",
+    rb"(?s)....ftyp(isom|mp4|qt|M4V|3gp)|\x1aE\xdf\xa3": "a video. Save one frame as a JPEG",
+    rb"\x93NUMPY": "a NumPy file. Save its pixels as a PNG",
+    rb"\xef\xbf\xbd|\xc3\xbf\xc3\x98|\xc2\x89PNG|b'\\x": "a file that was read as text. Use bytes",
+    rb"\[object \w+\]\Z|undefined\Z": "a JavaScript value as text. Send the File or Blob itself",
 }
 
 # Its options are process-wide, so they are left to the program. The defaults decode no extra image.

@@ -158,6 +158,15 @@ def test_what_is_sent_in_place_of_an_image_is_named(client, uploads):
         b"https://birds.example/a?b=c": "a URL.",
         b"photo.jpg": "a file's name",
         b"iVBORw0KGgo=": "Base64",
+        b"%PDF-1.7": "a PDF",
+        b"PK\x03\x04\0": "a ZIP",
+        b'<?xml version="1.0"?>\n<svg>': "an SVG",
+        b"<!DOCTYPE html>": "a web page",
+        b"\0\0\0\x18ftypqt  \0\0\0\0": "a video",
+        b"\x93NUMPY\x01\0": "a NumPy file",
+        uploads[0].decode(errors="replace").encode(): "a file that was read as text",
+        str(uploads[0]).encode(): "a file that was read as text",
+        b"[object File]": "a JavaScript value",
     }
     as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
     for body, name in bodies.items():
