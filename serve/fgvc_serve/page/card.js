@@ -7,8 +7,17 @@ const HEAT_SIDE = 128;
 const clone = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
 const percent = (share) => (share > 0.999 ? "> 99.9 %" : share < 0.001 ? "< 0.1 %" : `${(100 * share).toFixed(1)} %`);
 
+/** A name such as `Least_Flycatcher` may wrap where its spaces would be. */
+function setLabel(element, label) {
+  element.replaceChildren(...label.split(/(?<=_)/).flatMap((word) => [word, document.createElement("wbr")]));
+}
+
 export class Card {
-  constructor(file) {
+  asked = null; // the model that its answer or error comes from
+  failures = 0;
+  #inView = false;
+
+  constructor(file, onview, onretry) {
     this.file = file;
     this.element = clone("card");
     this.part = (selector) => this.element.querySelector(selector);
@@ -16,6 +25,12 @@ export class Card {
     this.part("img").alt = file.name;
     this.part(".choose input").setAttribute("aria-label", `Compare ${file.name}`);
     this.part(".curl").addEventListener("click", () => this.#copyCurl());
+    this.part(".retry").addEventListener("click", () => onretry(this));
+    const note = (entries) => {
+      this.#inView = entries.at(-1).isIntersecting;
+      if (this.wantsPicture) onview();
+    };
+    new IntersectionObserver(note, { rootMargin: "100% 0px" }).observe(this.element);
     this.wait();
   }
 
@@ -24,7 +39,19 @@ export class Card {
   }
 
   set picture(url) {
-    this.part("img").src = url;
+    if (url) this.part("img").src = url;
+  }
+
+  /**
+   * The server makes every picture, since a browser may turn a photo otherwise than the model saw it.
+   * That takes a second upload, so it is left until someone looks.
+   */
+  get wantsPicture() {
+    return this.answer && this.#inView && !this.picture && !this.part(".no-picture").textContent;
+  }
+
+  get waiting() {
+    return !this.answer && !this.error;
   }
 
   get chosen() {
@@ -32,12 +59,34 @@ export class Card {
   }
 
   wait() {
+    this.#reset("waiting", "Waiting…");
+  }
+
+  begin(model) {
+    this.asked = model;
     this.#reset("waiting", "Classifying…");
   }
 
+  postpone() {
+    if (!this.answer) this.wait();
+  }
+
+  /** With an answer, only the picture can have failed. */
   fail(message) {
-    this.#reset("failed", "No answer", message);
-    this.error = message;
+    if (this.answer) this.part(".no-picture").textContent = `No preview. ${message}`;
+    else {
+      this.#reset("failed", "No answer", message);
+      this.error = message;
+    }
+    this.part(".retry").hidden = false;
+  }
+
+  /** Forgets what has failed, and keeps an answer. */
+  renew() {
+    this.failures = 0;
+    if (this.error) this.wait();
+    this.part(".no-picture").textContent = "";
+    this.part(".retry").hidden = true;
   }
 
   show(answer, curl, canCompare) {
@@ -58,12 +107,13 @@ export class Card {
   #reset(state, title, note = "") {
     this.answer = this.error = null;
     this.element.className = state;
-    this.part("h3 bdi").textContent = title;
+    setLabel(this.part("h3 bdi"), title);
+    this.part(".no-picture").textContent = "";
     this.part(".note").textContent = note;
     this.part(".curl").textContent = "Copy curl";
     this.part("ol").replaceChildren();
     this.part("figure").replaceChildren(this.part("img"));
-    for (const selector of [".curl", ".choose", "code"]) this.part(selector).hidden = true;
+    for (const selector of [".curl", ".choose", ".retry", "code"]) this.part(selector).hidden = true;
   }
 
   async #copyCurl() {
@@ -78,7 +128,7 @@ export class Card {
 
 function predictionRow({ label, probability }) {
   const row = clone("prediction");
-  row.querySelector("bdi").textContent = label;
+  setLabel(row.querySelector("bdi"), label);
   row.querySelector("span").textContent = percent(probability);
   row.querySelector("i").style.width = `${100 * probability}%`;
   return row;

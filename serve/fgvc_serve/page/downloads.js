@@ -1,16 +1,20 @@
 // The results as files, with the first columns of fgvc-classify.
 
+const COLUMNS = ["path", "label", "probability", "unknown", "error", "model", "version", "variant"];
+
+const result = ({ file, answer, error, waiting }) => ({ path: file.name, ...answer, error: waiting ? "Not classified yet." : error });
+
 export function downloadJson(cards) {
-  const results = cards.map(({ file, answer, error }) => ({ path: file.name, ...answer, error }));
-  save("results.json", "application/json", JSON.stringify({ results }));
+  save("results.json", "application/json", JSON.stringify({ results: cards.map(result) }));
 }
 
 export function downloadCsv(cards) {
-  const rows = cards.map(({ file, answer, error }) => {
-    const top = answer?.predictions[0];
-    return [file.name, top?.label, top?.probability.toFixed(6), answer?.unknown, error];
+  const rows = cards.map(result).map((fields) => {
+    const top = fields.predictions?.[0];
+    const row = { ...fields, label: top?.label, probability: top?.probability.toFixed(6) };
+    return COLUMNS.map((column) => row[column]);
   });
-  const lines = [["path", "label", "probability", "unknown", "error"], ...rows].map((row) => row.map(cell).join(","));
+  const lines = [COLUMNS, ...rows].map((row) => row.map(cell).join(","));
   save("results.csv", "text/csv", `\ufeff${lines.join("\r\n")}\r\n`);
 }
 

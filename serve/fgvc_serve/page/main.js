@@ -1,154 +1,166 @@
-import { Refusal, call, hasKey, request, setKey } from "./api.js";
+// The photos on the page, and the work that each still needs.
+
+import { preview, request } from "./api.js";
 import { Card } from "./card.js";
+import { connect, connection, identity, needsConnecting } from "./connection.js";
 import { downloadCsv, downloadJson } from "./downloads.js";
+import { twinOf } from "./twins.js";
 
 const AT_ONCE = 4;
+// So that a photo which itself breaks the connection is not sent for ever.
+const TRIES = 3;
 
 const $ = (id) => document.getElementById(id);
-const model = () => models[$("model").selectedIndex];
 const chosen = () => cards.filter((card) => card.answer && card.chosen);
-const say = (text) => ($("status").textContent = text);
+const elements = (some) => some.map((card) => card.element);
 
-let models = [];
 let cards = [];
-// The work for the model that is chosen now.
-let round = { waiting: [], running: 0, stop: new AbortController() };
+let pair = [];
+let cleared = [];
+const busy = new Set();
+let stop = new AbortController();
 
-async function connect() {
-  try {
-    models = (await (await call("models")).json()).models;
-  } catch (error) {
-    return say(explained(error));
+async function add(files) {
+  const added = [];
+  for (const file of files) {
+    const card = (await twinOf(file, cards)) ?? new Card(file, refresh, retry);
+    card.file = file;
+    card.renew();
+    added.push(card);
   }
-  $("key-form").hidden = true;
-  $("model").replaceChildren(...models.map(({ name }) => new Option(name)));
-  $("model").disabled = false;
-  startOver();
-}
-
-function explained(error) {
-  if (error.code !== "unauthorized") return error instanceof Refusal ? error.message : "The server cannot be reached.";
-  $("key-form").hidden = false;
-  $("key").select();
-  return hasKey() ? "That key is not accepted." : "Enter the key to go on.";
-}
-
-function startOver() {
-  round.stop.abort();
-  round = { waiting: [], running: 0, stop: new AbortController() };
-  $("pair").hidden = true;
-  if (model()) {
-    const { labels, method, backbone, device, pairs, regions, detects_unknown } = model();
-    const caveat = detects_unknown ? "" : " · it never says “unknown”";
-    $("about").textContent = `${labels.length} classes · ${method} on ${backbone} · ${device}${caveat}`;
-    $("compare").hidden = !pairs;
-    $("regions-switch").hidden = !regions.length;
-  }
-  enqueue(cards);
-}
-
-function add(files) {
-  const added = [...files].map((file) => new Card(file));
-  cards = [...added, ...cards];
-  $("results").prepend(...added.map((card) => card.element));
-  enqueue(added);
-}
-
-function enqueue(more) {
-  for (const card of more) card.wait();
-  round.waiting.push(...more);
-  while (model() && round.waiting.length && round.running < AT_ONCE) work(round);
+  if (!added.length) return;
+  cards = [...new Set([...added, ...cards])];
+  $("results").prepend(...elements(added));
+  $("change").textContent = "";
+  connect(); // The server may have another model by now.
   refresh();
 }
 
-async function work(own) {
-  own.running++;
-  while (own.waiting.length && own === round) {
-    await classify(own.waiting.shift(), own.stop.signal);
-    refresh();
-  }
-  own.running--;
+function retry(...some) {
+  for (const card of some) card.renew();
+  if (some.some((card) => pair.includes(card) && !card.answer)) compare(pair);
+  connect();
+  refresh();
 }
 
-async function classify(card, signal) {
-  const { send, curl } = request(model().name, [card.file]);
-  try {
-    // Only a JPEG is sure to be shown, and turned, as the server sees it.
-    const showable = await isJpeg(card.file);
-    const answer = await send(signal);
-    card.picture ??= URL.createObjectURL(showable ? card.file : await (await call("preview", card.file, signal)).blob());
-    if (!signal.aborted) card.show(answer, curl, model().pairs);
-  } catch (error) {
-    if (!signal.aborted) card.fail(explained(error));
-  }
-}
-
-async function isJpeg(file) {
-  try {
-    const [first, second] = new Uint8Array(await file.slice(0, 2).arrayBuffer());
-    return first === 0xff && second === 0xd8;
-  } catch {
-    throw new Refusal("This cannot be read: it is a folder, or has moved. Choose the photos themselves.");
-  }
-}
-
-async function compare() {
-  const two = chosen();
-  const { signal } = round.stop;
-  const { send, curl } = request(model().name, two.map((card) => card.file));
-  const pair = two.map((card) => Object.assign(new Card(card.file), { picture: card.picture }));
-  $("pair").querySelector(".cards").replaceChildren(...pair.map((card) => card.element));
-  $("pair").hidden = false;
-  $("pair").focus();
-  try {
-    (await send(signal)).results.forEach((answer, index) => pair[index].show(answer, curl, false));
-  } catch (error) {
-    if (!signal.aborted) for (const card of pair) card.fail(explained(error));
-  }
+/** Ends the requests in progress, and drops whatever another model said. */
+function startOver() {
+  stop.abort();
+  stop = new AbortController();
+  showPair([]);
+  for (const card of cards) if (card.asked && card.asked !== identity(connection.model)) card.wait();
 }
 
 function refresh() {
+  while (connection.ready && busy.size < AT_ONCE) {
+    const idle = [...pair, ...cards].filter((card) => !busy.has(card));
+    const next = idle.find((card) => card.wantsPicture) ?? idle.find((card) => card.waiting && !pair.includes(card));
+    if (!next) break;
+    work(next);
+  }
   const count = (test) => cards.filter(test).length;
   const [answered, failed] = [count((card) => card.answer), count((card) => card.error)];
   const unknown = count((card) => card.answer?.unknown);
-  $("tools").hidden = !cards.length;
-  $("compare").disabled = chosen().length !== 2;
-  $("csv").disabled = $("json").disabled = answered + failed < cards.length;
   const parts = [`${answered} of ${cards.length} classified`, unknown && `${unknown} unknown`, failed && `${failed} failed`];
-  if (model()) say(cards.length ? parts.filter(Boolean).join(" · ") : "");
+  $("status").textContent = cards.length ? parts.filter(Boolean).join(" · ") : "";
+  $("tools").hidden = !cards.length;
+  $("regions-switch").hidden = !connection.model?.regions.length;
+  $("compare").hidden = !connection.model?.pairs;
+  $("compare").disabled = chosen().length !== 2;
+  $("retry").hidden = failed < 2;
+  $("undo").hidden = !cleared.length;
+}
+
+async function work(card) {
+  const { signal } = stop;
+  busy.add(card);
+  try {
+    if (card.answer) card.picture = URL.createObjectURL(await preview(card.file, signal));
+    else await classify([card], signal);
+  } catch (error) {
+    if (signal.aborted || (reconnects(error) && ++card.failures < TRIES)) card.postpone();
+    else card.fail(error.message);
+  }
+  busy.delete(card);
+  refresh();
+}
+
+async function classify(some, signal) {
+  const { model } = connection;
+  const { send, curl } = request(model, some.map((card) => card.file));
+  for (const card of some) card.begin(identity(model));
+  (await send(signal)).forEach((answer, index) => some[index].show(answer, curl, model.pairs && some.length === 1));
+}
+
+function reconnects(error) {
+  if (needsConnecting(error)) connect();
+  return needsConnecting(error);
+}
+
+async function compare(two) {
+  const { signal } = stop;
+  const own = two.map((card) => Object.assign(new Card(card.file, refresh, retry), { picture: card.picture }));
+  showPair(own);
+  $("pair").focus();
+  try {
+    await classify(own, signal);
+  } catch (error) {
+    if (signal.aborted) return;
+    reconnects(error);
+    for (const card of own) card.fail(error.message);
+  }
+  refresh();
+}
+
+function showPair(two) {
+  pair = two;
+  $("pair").querySelector(".cards").replaceChildren(...elements(pair));
+  $("pair").hidden = !pair.length;
 }
 
 function clear() {
-  for (const card of cards) if (card.picture) URL.revokeObjectURL(card.picture);
-  cards = [];
+  for (const card of cleared) if (card.picture) URL.revokeObjectURL(card.picture);
+  [cleared, cards] = [cards, []];
   $("results").replaceChildren();
+  $("change").textContent = "";
   startOver();
+  refresh();
+  $("undo").focus();
+}
+
+async function undo() {
+  const restored = [];
+  for (const card of cleared.splice(0)) if (!(await twinOf(card.file, cards))) restored.push(card);
+  cards.push(...restored);
+  $("results").append(...elements(restored));
+  startOver();
+  refresh();
   $("pick").focus();
 }
 
-$("key-form").onsubmit = (event) => {
-  event.preventDefault();
-  setKey($("key").value.trim());
-  connect();
+connection.onchange = (isAnotherModel) => {
+  if (isAnotherModel) startOver();
+  refresh();
 };
-$("model").onchange = startOver;
 $("pick").onclick = () => $("files").click();
 $("shoot").onclick = () => $("camera").click();
 $("files").onchange = $("camera").onchange = ({ target }) => {
-  add(target.files);
+  add([...target.files]);
   target.value = ""; // so that the same file can be chosen again
 };
 $("results").onchange = refresh;
-$("compare").onclick = compare;
+$("compare").onclick = () => compare(chosen());
+$("retry").onclick = () => retry(...cards);
 $("csv").onclick = () => downloadCsv(cards);
 $("json").onclick = () => downloadJson(cards);
 $("clear").onclick = clear;
-document.addEventListener("paste", (event) => add(event.clipboardData.files));
+$("undo").onclick = undo;
+document.addEventListener("paste", (event) => add([...event.clipboardData.files]));
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, (event) => {
     event.preventDefault();
     document.body.classList.toggle("dragging", type === "dragover");
-    if (type === "drop") add(event.dataTransfer.files);
+    if (type === "drop") add([...event.dataTransfer.files]);
   });
 }
 connect();

@@ -1,0 +1,15 @@
+// A photo that is added again keeps its one card.
+
+/** The card that already shows this file. Names alone do not tell: every camera has an IMG_0001. */
+export async function twinOf(file, cards) {
+  for (const card of cards) if (card.file.name === file.name && (await shows(card, file))) return card;
+}
+
+async function shows(card, file) {
+  const [old, fresh] = await Promise.all([card.file, file].map((each) => bytesOf(each, file.size)));
+  if (old) return old.length === fresh?.length && old.every((byte, index) => byte === fresh[index]);
+  // The card's file has moved or changed since.
+  return !card.answer || (card.file.size === file.size && card.file.lastModified === file.lastModified);
+}
+
+const bytesOf = (file, size) => file.slice(0, size + 1).arrayBuffer().then((buffer) => new Uint8Array(buffer), () => null);
