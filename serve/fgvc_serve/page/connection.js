@@ -21,26 +21,33 @@ export async function connect() {
   const own = (latest = listModels());
   const outcome = await own.catch((error) => error);
   if (own !== latest) return;
-  $("key-form").hidden = outcome.code !== "unauthorized";
-  $("outage").textContent = "";
-  if (!$("key-form").hidden) return askForKey();
-  if (outcome instanceof Error) {
-    $("outage").textContent = `${outcome.message} This page keeps trying.`;
-    timer = setTimeout(connect, 1000 * RETRY_SECONDS);
-    return;
-  }
-  models = outcome;
+  const wantsKey = outcome.code === "unauthorized";
+  const outage = outcome instanceof Error && !wantsKey ? `${outcome.message} This page keeps trying.` : "";
+  // A screen reader would read it out at every try.
+  if ($("outage").textContent !== outage) $("outage").textContent = outage;
+  $("key-form").hidden = !wantsKey;
+  if (wantsKey) askForKey();
+  else if (outage) timer = setTimeout(connect, 1000 * RETRY_SECONDS);
+  else offer(outcome);
+}
+
+function offer(served) {
+  // The user may have the list open.
+  if (names(served) !== names(models)) $("model").replaceChildren(...served.map(({ name }) => new Option(name, name)));
+  models = served;
   const before = connection.model;
   const model = models.find(({ name }) => name === before?.name) ?? models[0];
-  $("model").replaceChildren(...models.map(({ name }) => new Option(name, name, false, name === model.name)));
+  $("model").value = model.name;
   $("model").disabled = false;
   connection.ready = true;
   choose(model);
   if (before && identity(before) !== identity(model)) {
-    $("change").textContent = `The server now has ${title(model)} in place of ${title(before)}. All answers here are the new model's.`;
+    $("change").firstChild.textContent = `The server now has ${title(model)} in place of ${title(before)}. All answers here are the new model's.`;
+    $("change").hidden = false;
   }
 }
 
+const names = (some) => JSON.stringify(some.map(({ name }) => name));
 const title = ({ name, version, variant }) => `“${name}” (${version}, ${variant})`;
 export const identity = (model) => `${title(model)} ${model.cascade_threshold}`;
 
@@ -49,13 +56,13 @@ function choose(model) {
   const { labels, method, backbone, version, variant, device, detects_unknown } = (connection.model = model);
   const caveat = detects_unknown ? "" : " · it never says “unknown”";
   $("about").textContent = `${labels.length} classes · ${method} on ${backbone} · ${version} · ${variant} on ${device}${caveat}`;
-  if (changed) $("change").textContent = "";
+  if (changed) $("change").hidden = true;
   connection.onchange(changed);
 }
 
 function askForKey() {
   $("key-fault").textContent = hasKey() ? "That key is not accepted." : "";
-  $("key-form").scrollIntoView({ block: "nearest" });
+  $("key-form").scrollIntoView({ block: "center" });
   $("key").focus();
   $("key").select();
 }
@@ -67,5 +74,6 @@ $("key-form").onsubmit = (event) => {
   connect();
 };
 $("model").onchange = ({ target }) => choose(models[target.selectedIndex]);
+$("change").lastChild.onclick = () => ($("change").hidden = true);
 // Whoever restarts the server does it in another window.
 window.addEventListener("focus", connect);

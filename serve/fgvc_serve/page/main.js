@@ -23,15 +23,18 @@ let stop = new AbortController();
 async function add(files) {
   const added = [];
   for (const file of files) {
-    const card = (await twinOf(file, cards)) ?? new Card(file, refresh, retry);
+    const twin = await twinOf(file, cards);
+    // Firefox reads a changed file's new content through the old card, which then only seems to show it.
+    const card = twin?.file.lastModified === file.lastModified ? twin : new Card(file, refresh, retry);
+    if (twin) cards = cards.filter((other) => other !== twin);
+    twin?.element.remove();
     card.file = file;
     card.renew();
     added.push(card);
   }
   if (!added.length) return;
-  cards = [...new Set([...added, ...cards])];
+  cards = [...added, ...cards];
   $("results").prepend(...elements(added));
-  $("change").textContent = "";
   connect(); // The server may have another model by now.
   refresh();
 }
@@ -122,7 +125,6 @@ function clear() {
   for (const card of cleared) if (card.picture) URL.revokeObjectURL(card.picture);
   [cleared, cards] = [cards, []];
   $("results").replaceChildren();
-  $("change").textContent = "";
   startOver();
   refresh();
   $("undo").focus();

@@ -6,10 +6,10 @@ export async function twinOf(file, cards) {
 }
 
 async function shows(card, file) {
-  const [old, fresh] = await Promise.all([card.file, file].map((each) => bytesOf(each, file.size)));
+  const [old, fresh] = await Promise.all([card.file, file].map(bytesOf));
   if (old) return old.length === fresh?.length && old.every((byte, index) => byte === fresh[index]);
   // The card's file has moved or changed since.
   return !card.answer || (card.file.size === file.size && card.file.lastModified === file.lastModified);
 }
 
-const bytesOf = (file, size) => file.slice(0, size + 1).arrayBuffer().then((buffer) => new Uint8Array(buffer), () => null);
+const bytesOf = (file) => file.arrayBuffer().then((buffer) => new Uint8Array(buffer), () => null);

@@ -53,8 +53,8 @@ def port():
 @pytest.fixture
 def start(port):
     """Starts a server, always on that port."""
-    return lambda *bundles, key=None: running_server(
-        *bundles, "--runtime", "cpu", port=port, environment={"FGVC_API_KEY": key} if key else {}
+    return lambda *words, key=None: running_server(
+        *words, "--runtime", "cpu", port=port, environment={"FGVC_API_KEY": key} if key else {}
     )
 
 

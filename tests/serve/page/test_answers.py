@@ -141,6 +141,14 @@ def test_a_file_that_has_moved_is_not_blamed_on_the_server(page, photos, tmp_pat
     pick(page, moved, until="1 of 1")
 
 
+def test_a_repaired_file_takes_its_failed_cards_place(page, photos):
+    whole = photos[0].read_bytes()
+    photos[0].write_bytes(whole[:2000])
+    pick(page, photos[0], until="1 failed")
+    photos[0].write_bytes(whole)
+    pick(page, photos[0], until="1 of 1")
+
+
 def test_another_model_answers_again_and_compares_two_photos(page, bundle_of, photos):
     pick(page, *photos[:2], until="2 of 2")
     expect(button(page, "Compare 2")).to_be_hidden()

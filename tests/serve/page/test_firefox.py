@@ -114,6 +114,21 @@ def test_answers_overlays_and_a_pair(firefox, server, odd_bundle, photos, tmp_pa
     find(firefox, "#pair article:last-child li", "%")
 
 
+def test_a_file_that_is_repaired_or_changed_is_read_again(firefox, start, odd_bundle, tmp_path):
+    black, white = (encoded(np.full((99, 99, 3), shade, np.uint8), "BMP") for shade in (0, 255))
+    photo = tmp_path / "scan.bmp"
+    with start(odd_bundle) as server:
+        firefox.navigate(server.url)
+        for content, status in (black[:2000], "1 failed"), (black, "1 of 1"):
+            photo.write_bytes(content)
+            pick(firefox, photo)
+            find(firefox, "#status", status)
+        photo.write_bytes(white)
+        pick(firefox, photo)
+        expected = fgvc.load(odd_bundle, runtime="cpu").classify(photo)
+        assert find(firefox, "#results li", f"{100 * expected.probability:.1f} %")
+
+
 def test_a_restart_with_another_model_behind_nginx(
     firefox, start, port, odd_bundle, bundle_of, photos, tmp_path
 ):

@@ -73,6 +73,17 @@ def test_the_proxys_own_upload_limit_is_named(tab, birds_location, photos, large
         expect(cards(tab).first).to_contain_text("proxy takes no photo this large")
 
 
+def test_a_refusal_that_comes_before_the_upload_ends_reaches_the_page(
+    tab, start, port, odd_bundle, tmp_path
+):
+    for name in "abc":
+        (tmp_path / f"{name}.jpg").write_bytes(bytes(20_000_000))
+    with start(odd_bundle, "--max-upload", "1MiB") as server, nginx(location(port)) as url:
+        for address in server.url, f"{url}/birds/":
+            pick(visit(tab, address), *tmp_path.glob("*.jpg"), until="3 failed")
+            assert all("--max-upload" in row["error"] for row in rows(tab))
+
+
 def test_a_key_is_not_sent_below_another_prefix(tab, server, birds_location):
     with nginx(birds_location, location(urlsplit(server.url).port, "moths")) as url:
         visit(tab, f"{url}/birds/", KEY).goto(f"{url}/moths/")
