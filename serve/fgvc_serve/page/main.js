@@ -4,7 +4,7 @@ import { preview, request } from "./api.js";
 import { Card } from "./card.js";
 import { connect, connection, identity, needsConnecting } from "./connection.js";
 import { downloadCsv, downloadJson } from "./downloads.js";
-import { twinOf } from "./twins.js";
+import { twinsOf } from "./twins.js";
 
 const AT_ONCE = 4;
 // So that a photo which itself breaks the connection is not sent for ever.
@@ -21,19 +21,17 @@ const busy = new Set();
 let stop = new AbortController();
 
 async function add(files) {
-  const added = [];
-  for (const file of files) {
-    const twin = await twinOf(file, cards);
+  if (!files.length) return;
+  const twins = await twinsOf(files, cards);
+  const added = files.map((file, index) => {
     // Firefox reads a changed file's new content through the old card, which then only seems to show it.
-    const card = twin?.file.lastModified === file.lastModified ? twin : new Card(file, refresh, retry);
-    if (twin) cards = cards.filter((other) => other !== twin);
-    twin?.element.remove();
+    const card = twins[index]?.file.lastModified === file.lastModified ? twins[index] : new Card(file, refresh, retry);
     card.file = file;
     card.renew();
-    added.push(card);
-  }
-  if (!added.length) return;
-  cards = [...added, ...cards];
+    return card;
+  });
+  for (const twin of twins) twin?.element.remove();
+  cards = [...new Set([...added, ...cards.filter((card) => card.element.isConnected)])];
   $("results").prepend(...elements(added));
   connect(); // The server may have another model by now.
   refresh();
@@ -131,8 +129,9 @@ function clear() {
 }
 
 async function undo() {
-  const restored = [];
-  for (const card of cleared.splice(0)) if (!(await twinOf(card.file, cards))) restored.push(card);
+  const earlier = cleared.splice(0);
+  const twins = await twinsOf(earlier.map((card) => card.file), cards);
+  const restored = earlier.filter((_, index) => !twins[index]);
   cards.push(...restored);
   $("results").append(...elements(restored));
   startOver();

@@ -1,7 +1,14 @@
 // A photo that is added again keeps its one card.
 
-/** The card that already shows this file. Names alone do not tell: every camera has an IMG_0001. */
-export async function twinOf(file, cards) {
+/** For each file, any card that already shows it. One by one, so that few files are in memory. */
+export async function twinsOf(files, cards) {
+  const twins = [];
+  for (const file of files) twins.push(await twinOf(file, cards));
+  return twins;
+}
+
+/** Names alone do not tell: every camera has an IMG_0001. */
+async function twinOf(file, cards) {
   for (const card of cards) if (card.file.name === file.name && (await shows(card, file))) return card;
 }
 
