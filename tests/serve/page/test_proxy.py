@@ -52,8 +52,14 @@ def test_everything_stays_below_the_prefix(tab, birds_location, photos, large, t
         line = f"FGVC_API_KEY={KEY}; {cards(tab).first.locator('code').inner_text()} --noproxy '*'"
         answer = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True).stdout
         assert json.loads(answer)["predictions"][0]["label"] == rows(tab)[0]["label"]
-        expect(tab.get_by_role("link", name="API")).to_have_js_property("href", f"{url}/birds/docs")
     assert all(address.startswith((f"{url}/birds", "blob:")) for address in asked)
+
+
+def test_the_link_to_the_api_works_below_the_prefix(tab, birds_location):
+    with nginx(birds_location) as url:
+        with visit(tab, f"{url}/birds/", KEY).expect_popup() as opened:
+            tab.get_by_role("link", name="API").click()
+        expect(opened.value.get_by_text("/classify/batch").first).to_be_visible()
 
 
 def test_a_keyless_server_that_stops_and_comes_back(tab, start, port, odd_bundle, photos):

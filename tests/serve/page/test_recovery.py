@@ -55,6 +55,7 @@ def test_a_page_that_never_reached_the_server_says_so_and_recovers(tab, server, 
 
 
 def test_a_server_that_hangs_blocks_no_download(tab, server, photos):
+    """The page's clock is a stand-in, so that its minute of patience passes at once."""
     tab.clock.install()
     pick(visit(tab, server.url, KEY), photos[0], until="1 of 1")
     server.process.send_signal(signal.SIGSTOP)
