@@ -11,18 +11,12 @@ from fgvc.spaces import icc_transform
 
 Pixels = NDArray[np.uint8]
 
-# A PNG names its transparent colour at its own depth, while Pillow's pixels have 8 bits.
-_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
-
 
 def load_pixels(image: Image.Image, file: BinaryIO | None) -> None:
-    """`image.load()`, which also brings a PNG's transparent colour to the pixels' depth."""
+    """`image.load()`, which also brings a 16-bit PNG's transparent colour to the pixels' 8 bits."""
     tiles, key = getattr(image, "tile", None), image.info.get("transparency")
-    if image.format == "PNG" and tiles and key and (scale := _KEY_SCALES.get(tiles[0].args)):
-        scaled = (np.array(key) * scale).astype(int).tolist()
-        # From 13.1 on, Pillow scales a grey key itself, and scaling that again would pass 255.
-        if np.max(scaled) <= 255:
-            image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled
+    if image.format == "PNG" and tiles and key and tiles[0].args == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in key)
     if has_deep_colour(image):
         load_deep_colour(image, file)
     image.load()

@@ -50,6 +50,9 @@ def serve_command(
     max_batch: Annotated[
         int | None, Option(help="Images run at once.  [default: a few; on a GPU, 32]")
     ] = None,
+    compile: Annotated[
+        bool, Option(help="On the torch runtime, compile faster kernels at the first start.")
+    ] = True,
     max_queue: Annotated[
         int | None,
         Option(min=1, help="Images in progress per worker; past it, 503.  [default: up to 512]"),
@@ -134,6 +137,7 @@ def serve_command(
         cascade=cascade,
         device=device,
         max_batch=max_batch,
+        compile=compile,
     )
     loaders = {name: partial(load, path) for name, path in _named(bundles).items()}
     settings = Settings(limits, access, Logging(as_json, log_level))

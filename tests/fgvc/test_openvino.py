@@ -98,7 +98,8 @@ def test_its_telemetry_never_starts_and_nothing_is_written(bundle_of, tmp_path):
     def sends(program):
         lines = [
             "import sys, unittest.mock as mock; sender = mock.MagicMock()",
-            "sys.modules['openvino_telemetry'] = sys.modules['openvino_telemetry.backend'] = sender",
+            "sys.modules['openvino_telemetry'] = sender",
+            "sys.modules['openvino_telemetry.backend'] = sender",
             program,
             "print(bool(sender.mock_calls))",
         ]

@@ -24,7 +24,7 @@ from fgvc_serve.visits import Visit
 
 Name = Annotated[str, Path(description="A name in /models")]
 
-_PLATFORMS = {"tensorrt": "tensorrt_plan", "torch": "pytorch_export"}
+_PLATFORMS = {"tensorrt": "tensorrt_plan"}
 _TENSOR = {
     "type": "object",
     "required": ["name", "shape", "datatype"],
