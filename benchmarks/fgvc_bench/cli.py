@@ -1,11 +1,12 @@
 """`fgvc-bench` and `fgvc-demo`."""
 
 import sys
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -14,8 +15,18 @@ from fgvc.errors import FgvcError
 from fgvc.machine import usable_cores
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE
 
+if TYPE_CHECKING:
+    from fgvc_bench.report import Section
+
 Backbone = Annotated[str, Option(help="A timm model's name.")]
 Size = Annotated[int, Option(min=16, help="The input's side in pixels.")]
+AnyBackbone = Annotated[
+    str | None, Option(help="A timm model's name.  [default: that of fgvc-train]")
+]
+AnySize = Annotated[
+    int | None,
+    Option(min=16, help="The input's side.  [default: that of fgvc-train; with --backbone, 448]"),
+]
 MethodName = Annotated[str, Option(help="The method to measure.")]
 Runtimes = Annotated[
     list[str] | None, Option(help="Repeat for several.  [default: all that start here]")
@@ -30,24 +41,24 @@ _BATCHES = [1, 4]
 
 
 def overhead(
-    backbone: Backbone = PAPER_BACKBONE,
-    size: Size = PAPER_SIZE,
+    backbone: AnyBackbone = None,
+    size: AnySize = None,
     runtime: Runtimes = None,
     batch: Batches = None,
-    seconds: Seconds = 60,
+    seconds: Annotated[float, Option(min=0.1, max=3600, help="At most, for each row.")] = 180,
     out: Reports = REPORTS,
 ) -> None:
     """Test DCL's claim that it costs nothing at inference."""
     from fgvc_bench import overhead as test
-    from fgvc_bench.report import publish
-    from fgvc_bench.subjects import formats_for, targets
+    from fgvc_bench.subjects import formats_for, model_or_default, targets
 
-    chosen = targets(runtime)
+    publish, chosen = _publisher("overhead", out), targets(runtime)
     with TemporaryDirectory() as scratch:
-        rivals = test.make_rivals(Path(scratch), backbone, size, formats_for(chosen))
+        model = model_or_default(backbone, size)
+        rivals = test.make_rivals(Path(scratch), *model, formats_for(chosen))
         timed = test.compare_time(rivals, chosen, batch or _BATCHES, seconds)
         sections = [test.compare_structure(rivals), timed]
-    publish("overhead", sections, out)
+    publish(sections)
     verdict = test.overall(section.verdict for section in sections)
     print(f"Zero overhead: {verdict}.")
     if verdict == "refuted":
@@ -56,23 +67,26 @@ def overhead(
 
 def latency(
     method: MethodName = "dcl",
-    backbone: Backbone = PAPER_BACKBONE,
-    size: Size = PAPER_SIZE,
+    backbone: AnyBackbone = None,
+    size: AnySize = None,
     runtime: Runtimes = None,
     batch: Batches = None,
     seconds: Seconds = 30,
     out: Reports = REPORTS,
 ) -> None:
-    """Time each runtime beside PyTorch eager."""
+    """Time each runtime beside PyTorch eager and, on a GPU, beside compiled PyTorch."""
+    from fgvc_bench.compiled import race_compiled
     from fgvc_bench.latency import measure_latency
-    from fgvc_bench.report import publish
-    from fgvc_bench.subjects import brief_bundle, formats_for, run_of, targets
+    from fgvc_bench.subjects import brief_bundle, formats_for, model_or_default, run_of, targets
 
-    chosen = targets(runtime)
+    publish, chosen = _publisher("latency", out), targets(runtime)
     with TemporaryDirectory() as scratch:
-        bundle = brief_bundle(Path(scratch), method, backbone, size, formats_for(chosen))
-        section = measure_latency(run_of(bundle), bundle, chosen, batch or _BATCHES, seconds)
-    publish("latency", [section], out)
+        model = model_or_default(backbone, size)
+        bundle = brief_bundle(Path(scratch), method, *model, formats_for(chosen))
+        sections = [measure_latency(run_of(bundle), bundle, chosen, batch or _BATCHES, seconds)]
+        if on_gpu := list(dict.fromkeys(target.runtime for target in chosen if target.on_gpu)):
+            sections.append(race_compiled(run_of(bundle), bundle, on_gpu, seconds / 10))
+    publish(sections)
 
 
 def load(
@@ -82,8 +96,8 @@ def load(
     data: Annotated[
         Path | None, Option(help="Upload these photos.  [default: generated, 500 x 375]")
     ] = None,
-    backbone: Backbone = PAPER_BACKBONE,
-    size: Size = PAPER_SIZE,
+    backbone: AnyBackbone = None,
+    size: AnySize = None,
     runtime: Annotated[str, Option(help="As for fgvc-serve.")] = "auto",
     workers: Annotated[
         list[int] | None, Option(min=1, help="Repeat for several.  [default: the server's]")
@@ -96,30 +110,30 @@ def load(
     from fgvc.bundle import Bundle
     from fgvc_bench.interfaces import measure_interfaces
     from fgvc_bench.load import measure_feeding, measure_load
-    from fgvc_bench.report import publish
-    from fgvc_bench.subjects import brief_bundle, formats_for, targets
+    from fgvc_bench.subjects import brief_bundle, formats_for, model_or_default, targets
     from fgvc_bench.uploads import generated_uploads, uploads_from
 
+    publish = _publisher("load", out)
     bodies = uploads_from(data) if data else generated_uploads()
     with TemporaryDirectory() as scratch:
         if bundle:
             served = Bundle.open(bundle)
         else:
             formats = formats_for(targets(None if runtime == "auto" else [runtime]))
-            served = brief_bundle(Path(scratch), "dcl", backbone, size, formats)
+            served = brief_bundle(Path(scratch), "dcl", *model_or_default(backbone, size), formats)
         sections = measure_load(served, runtime, bodies, workers or [None], seconds, rounds)
         sections += measure_interfaces(served, runtime, bodies, seconds)
         counts = workers or sorted({1, ceil(usable_cores() / 2), usable_cores()})
         sections.append(measure_feeding(served, bodies, counts, seconds / 2))
-    publish("load", sections, out)
+    publish(sections)
 
 
 def stress(
     bundle: Annotated[
         Path | None, Option(help="Overload this.  [default: DCL with random weights]")
     ] = None,
-    backbone: Backbone = PAPER_BACKBONE,
-    size: Size = PAPER_SIZE,
+    backbone: AnyBackbone = None,
+    size: AnySize = None,
     seconds: Annotated[float, Option(min=4, max=600, help="Of each overload.")] = 12,
     rounds: Rounds = 3,
     requests: Annotated[int, Option(min=0, help="For endurance; 0 leaves that out.")] = 200_000,
@@ -131,11 +145,12 @@ def stress(
     from fgvc_bench import stress as measure
     from fgvc_bench.client import client_processes, process_pool
     from fgvc_bench.free import free_bundle
-    from fgvc_bench.report import publish
-    from fgvc_bench.subjects import brief_bundle
+    from fgvc_bench.subjects import brief_bundle, model_or_default
     from fgvc_bench.uploads import generated_uploads
     from fgvc_export.exporting import Formats
 
+    publish = _publisher("stress", out)
+    backbone, size = model_or_default(backbone, size, on_gpu=False)
     with TemporaryDirectory() as name, process_pool(client_processes()) as pool:
         scratch = Path(name)
         tiny = free_bundle(scratch / "tiny", 64)
@@ -148,12 +163,13 @@ def stress(
         sections.append(measure.measure_large_uploads(free_bundle(scratch / "free", size)))
         sections += [measure.measure_endurance(pool, tiny, requests, scratch)] if requests else []
         sections += [measure.measure_folders(tiny, files, scratch)] if files else []
-    publish("stress", sections, out)
+    publish(sections)
 
 
 class Case(StrEnum):
-    fp32 = "fp32"
+    default = "default"
     trained = "trained"
+    fp32 = "fp32"
     free = "free"
 
 
@@ -161,36 +177,42 @@ def peers(
     run: Annotated[Path | None, Option(help="A run, for the case `trained`.")] = None,
     bundle: Annotated[Path | None, Option(help="That run's bundle.")] = None,
     case: Annotated[
-        list[Case] | None, Option(help="Repeat for several.  [default: all that can run]")
+        list[Case] | None,
+        Option(help="Repeat for several.  [default: `trained` or else `default`, and the rest]"),
     ] = None,
-    backbone: Backbone = PAPER_BACKBONE,
-    size: Size = PAPER_SIZE,
+    backbone: AnyBackbone = None,
+    size: AnySize = None,
     seconds: Seconds = 8,
     rounds: Rounds = 3,
     out: Reports = REPORTS,
 ) -> None:
-    """Race fgvc against LitServe on the CPU: in FP32, with your bundle, and with no model."""
-    cases = case or [choice for choice in Case if run or bundle or choice != Case.trained]
+    """Race fgvc against LitServe on the CPU: the default model or yours, in FP32, and no model."""
+    cases = case or [Case.trained if run or bundle else Case.default, Case.fp32, Case.free]
     if Case.trained in cases and not (run and bundle):
         raise FgvcError("The case `trained` needs both --run DIR and --bundle DIR.")
     from fgvc.bundle import Bundle
     from fgvc_bench.client import client_processes, process_pool
     from fgvc_bench.peers import Race
-    from fgvc_bench.report import publish
-    from fgvc_bench.subjects import brief_bundle, run_of
+    from fgvc_bench.subjects import brief_bundle, model_or_default, run_of
     from fgvc_export.exporting import Formats
     from fgvc_train.run import Run
 
-    with TemporaryDirectory() as scratch, process_pool(client_processes()) as pool:
-        race, sections = Race(pool, seconds, rounds), []
+    publish, model = _publisher("peers", out), model_or_default(backbone, size, on_gpu=False)
+    with TemporaryDirectory() as name, process_pool(client_processes()) as pool:
+        race, scratch, sections = Race(pool, seconds, rounds), Path(name), list["Section"]()
+        if Case.default in cases or Case.fp32 in cases:
+            # Random weights have no accuracy to lose.
+            formats = Formats(int8=Case.default in cases, max_drop=100)
+            made = brief_bundle(scratch, "dcl", *model, formats)
+        if Case.default in cases:
+            sections += race.on_cpu(run_of(made), made, scratch, scored=False)
         if Case.trained in cases and run and bundle:
-            sections.append(race.trained(Run.open(run), Bundle.open(bundle), Path(scratch)))
+            sections += race.on_cpu(Run.open(run), Bundle.open(bundle), scratch, scored=True)
         if Case.fp32 in cases:
-            made = brief_bundle(Path(scratch), "dcl", backbone, size, Formats())
             sections.append(race.exact(run_of(made), made))
         if Case.free in cases:
-            sections += race.free(size, Path(scratch))
-    publish("peers", sections, out)
+            sections += race.free(size or PAPER_SIZE, scratch)
+    publish(sections)
 
 
 def methods(
@@ -204,10 +226,10 @@ def methods(
 ) -> None:
     """Train, export and score the methods on one budget. Run it again to continue."""
     from fgvc_bench.methods import Budget, compare_methods
-    from fgvc_bench.report import publish
 
+    publish = _publisher("methods", out)
     budget = Budget(data, backbone, size, epochs, weights)
-    publish("methods", compare_methods(method, budget, out / "methods"), out)
+    publish(compare_methods(method, budget, out / "methods"))
 
 
 def training(
@@ -219,30 +241,31 @@ def training(
     out: Reports = REPORTS,
 ) -> None:
     """Race training against a plain timm loop, and time the scanning of large folders."""
-    from fgvc_bench.report import publish
     from fgvc_bench.scanning import measure_scanning
     from fgvc_bench.training import race_training
 
+    publish = _publisher("training", out)
     with TemporaryDirectory() as scratch:
         sections = [race_training(Path(scratch), backbone, size, photos, rounds)]
         sections += [measure_scanning(Path(scratch), files)] if files else []
-    publish("training", sections, out)
+    publish(sections)
 
 
 def gpu(
-    backbone: Backbone = PAPER_BACKBONE,
-    size: Size = PAPER_SIZE,
+    backbone: AnyBackbone = None,
+    size: AnySize = None,
     minutes: Annotated[float, Option(min=1, help="Steps that do not fit are left out.")] = 8,
     out: Reports = REPORTS,
 ) -> None:
-    """Prove a GPU machine: train, export, check, time and serve. Needs no data or network."""
+    """Prove a GPU machine: train, export, check, and race the peers. Needs no data or network."""
     from fgvc_bench.gpu import prove_gpu
-    from fgvc_bench.report import publish
+    from fgvc_bench.subjects import model_or_default
 
+    publish, model = _publisher("gpu", out), model_or_default(backbone, size, on_gpu=True)
     with TemporaryDirectory() as scratch:
         # Half a minute is kept for starting up and for the report.
-        proof = prove_gpu(Path(scratch), backbone, size, 60 * minutes - 30)
-    publish("gpu", proof.sections, out)
+        proof = prove_gpu(Path(scratch), *model, 60 * minutes - 30)
+    publish(proof.sections)
     if not proof.passed:
         sys.exit(1)
 
@@ -271,6 +294,15 @@ def demo(
     from fgvc_bench.demo import run_demo
 
     run_demo(data, port, weights)
+
+
+def _publisher(benchmark: str, out: Path) -> "Callable[[Sequence[Section]], None]":
+    """Refuses now, rather than after the work, if the report would replace someone's file."""
+    from fgvc.outputs import require_replaceable
+    from fgvc_bench.report import publish, report_files
+
+    require_replaceable(out, report_files(benchmark))
+    return lambda sections: publish(benchmark, sections, out)
 
 
 def main() -> None:

@@ -11,23 +11,17 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
-from typing import NamedTuple
-
-import cpuinfo
-import torch
-from onnxruntime.quantization import QuantType, quantize_static
+from typing import Any, NamedTuple
 
 from fgvc.bundle import MANIFEST_FILE, Bundle
 from fgvc.errors import FgvcError
 from fgvc.files import write_record
 from fgvc.machine import usable_cores
+from fgvc.runtimes import unavailable
+from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.client import status_of
 from fgvc_bench.litserve_peer import Peer
 from fgvc_bench.serving import running_server
-from fgvc_export.int8 import CALIBRATION_PHOTOS, without_advice
-from fgvc_export.modules import FromPixels
-from fgvc_export.writers import trace, write_onnx
 from fgvc_serve.listening import bind
 from fgvc_train.backbone import create_backbone
 from fgvc_train.run import Run
@@ -42,18 +36,19 @@ class Setting(NamedTuple):
 
 class Contender(NamedTuple):
     name: str
-    start: Callable[[Setting], AbstractContextManager[str]]  # gives the server's address
-    settings: Sequence[Setting]  # With none, it takes those of the race's first contender.
+    start: Callable[[Any], AbstractContextManager[str]]  # setting -> the server's address
+    settings: Sequence[Setting | None]
 
 
 def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Contender:
+    """With the workers and batches that a user gets. Only its peers are tuned."""
+
     @contextmanager
-    def start(setting: Setting) -> Iterator[str]:
-        chosen = "--workers", setting.workers, "--max-batch", setting.batch
-        with running_server(bundle.folder, "--runtime", "cpu", *chosen, *flags) as server:
+    def start(_: None) -> Iterator[str]:
+        with running_server(bundle.folder, *flags) as server:
             yield server.url
 
-    return Contender(name, start, _grid())
+    return Contender(name, start, [None])
 
 
 def first_stage_alone(bundle: Bundle, folder: Path) -> Bundle:
@@ -65,7 +60,7 @@ def first_stage_alone(bundle: Bundle, folder: Path) -> Bundle:
 
 
 def litserve(name: str, peer: Peer) -> Contender:
-    return Contender(name, partial(_running_peer, peer), _grid())
+    return Contender(name, partial(_running_peer, peer), _grid(peer))
 
 
 def pytorch_peer(run: Run) -> Peer:
@@ -94,32 +89,23 @@ def free_peer(bundle: Bundle) -> Peer:
     )
 
 
-def int8_peer(run: Run, path: Path) -> Peer:
-    """The run's network, quantised as ONNX Runtime's guide advises for this CPU."""
-    peer, photos = pytorch_peer(run), run.photos()
-    module = FromPixels(torch.nn.Identity(), run.load_model().deploy()).eval()
-    example = (torch.zeros(2, 3, run.config.size, run.config.size),)
-    write_onnx(trace(module, example), ["image"], list(module(*example)), path)
-    train, prepare = photos.split("train"), peer.transform()
-    batches = (
-        {"image": prepare((photos.root / photo.path).read_bytes())[None].numpy()}
-        for photo in train[:: max(1, len(train) // CALIBRATION_PHOTOS)]
-    )
-    with without_advice():
-        quantize_static(
-            path,
-            path,
-            SimpleNamespace(get_next=lambda: next(batches, None)),
-            op_types_to_quantize=["Conv", "Relu", "MaxPool", "Add", "MatMul"],
-            extra_options={"MatMulConstBOnly": True},
-            per_channel=True,
-            reduce_range=not any("vnni" in flag for flag in cpuinfo.get_cpu_info()["flags"]),
-            activation_type=QuantType.QUInt8,
-        )
-    return peer.model_copy(update={"engine": "onnxruntime", "model": path})
+def same_file_peer(run: Run, file: Path, precision: str | None = None) -> Contender:
+    """The strongest on a CPU: OpenVINO on one of the bundle's own files, where it is installed."""
+    has_openvino = not unavailable("openvino", RuntimeOptions())
+    engine, name = ("openvino", "OpenVINO") if has_openvino else ("onnxruntime", "ONNX Runtime")
+    changes = {"engine": engine, "model": file, "precision": precision, "draft": True}
+    return litserve(f"LitServe + {name}", pytorch_peer(run).model_copy(update=changes))
 
 
-def _grid() -> list[Setting]:
+def nvjpeg_peer(run: Run, device: str = "cuda") -> Contender:
+    """The strongest on a GPU."""
+    peer = pytorch_peer(run).model_copy(update={"engine": "nvjpeg", "device": device})
+    return litserve("LitServe + nvJPEG + PyTorch", peer)
+
+
+def _grid(peer: Peer) -> list[Setting]:
+    if peer.device == "cuda":
+        return [Setting(workers, 32) for workers in (2, 4)]
     return [Setting(workers, batch) for workers in sorted({1, usable_cores()}) for batch in (1, 4)]
 
 

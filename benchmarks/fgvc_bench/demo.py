@@ -76,12 +76,11 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
         rivals = overhead.make_rivals(Path(scratch), BACKBONE, run.config.size, needed)
         sections = [
             overhead.compare_structure(rivals),
-            overhead.compare_time(rivals, [target], [1], 40, 32),
+            overhead.compare_time(rivals, [target], [1], 60),
         ]
     publish("overhead", sections, folder)
     structure, time = (section.verdict for section in sections)
-    advice = " Timing needs an idle machine." if time == "inconclusive" else ""
-    logger.info("\nZero overhead: in structure, %s; in time, %s.%s", structure, time, advice)
+    logger.info("\nZero overhead: in structure, %s; in time, %s.", structure, time)
     logger.info("To serve this model again: fgvc-serve %s", bundle.folder)
 
 

@@ -16,9 +16,12 @@ from fgvc.machine import usable_cores
 from fgvc.runtimes import RUNTIMES, unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench import overhead
+from fgvc_bench.client import client_processes, process_pool
+from fgvc_bench.compiled import race_compiled
+from fgvc_bench.interfaces import measure_interfaces
 from fgvc_bench.jobs import Job
 from fgvc_bench.latency import measure_latency
-from fgvc_bench.load import measure_load
+from fgvc_bench.peers import Race
 from fgvc_bench.report import Section
 from fgvc_bench.subjects import Target, brief_bundle, formats_for, quiet, run_of, targets
 from fgvc_bench.timing import interleave, percentiles
@@ -34,7 +37,7 @@ T = TypeVar("T")
 
 # Timing is at the size that users serve. That each method works shows on a small network as well.
 SMALL_BACKBONE, SMALL_SIZE = "resnet18.tv_in1k", 224
-_WORKERS = (1, 4, None)  # None: the server's default
+_BATCHES = (1, 8, 17, 32)  # 17 is padded the most.
 _CORES_PER_EXPORT = 2
 _FIRST_CHECK = "Check DCL"
 _OK, _LATE = "ok", "out of time"
@@ -71,7 +74,9 @@ class _Steps:
 
 
 def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
-    reasons = {name: unavailable(name, RuntimeOptions()) for name in RUNTIMES if name != "cpu"}
+    reasons = {
+        name: unavailable(name, RuntimeOptions()) for name, e in RUNTIMES.items() if e.on_gpu
+    }
     runtimes = [name for name, reason in reasons.items() if reason is None]
     if not runtimes:
         raise RuntimeUnavailableError(reasons["cuda"])
@@ -84,10 +89,7 @@ def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
         sections = list(filter(None, _measure(steps, pool, folder, runtimes, backbone, size)))
 
     outcomes = {row["Step"]: row["Outcome"] for row in steps.rows}
-    faulty = any(
-        section.verdict == "refuted" or any(row.get("Failed") for row in section.rows)
-        for section in sections
-    )
+    faulty = any(section.verdict == "refuted" for section in sections)
     if faulty or outcomes.get(_FIRST_CHECK) != _OK or {*outcomes.values()} - {_OK, _LATE}:
         verdict = "failed"
     else:
@@ -129,12 +131,12 @@ def _measure(
     bundles = dict(zip(early, pool.map(prepare, early), strict=True))
     if dcl := bundles["dcl"]:
         yield steps.run(_FIRST_CHECK, partial(_check, [dcl], chosen))
-        yield steps.run(
-            "Latency", partial(measure_latency, run_of(dcl), dcl, chosen, (1, 8, 32), 2)
-        )
-        for name in runtimes:
-            load = partial(measure_load, dcl, name, generated_uploads(), _WORKERS, 3, 1, False)
-            yield from steps.run(f"Load on {name}", load) or ()
+        run = run_of(dcl)
+        yield steps.run("Beside compiled PyTorch", partial(race_compiled, run, dcl, runtimes, 2))
+        yield steps.run("Beside LitServe", partial(_race_over_http, dcl))
+        yield steps.run("Latency", partial(measure_latency, run, dcl, fastest, _BATCHES, 1))
+        one_client = partial(measure_interfaces, dcl, "auto", generated_uploads(), 1)
+        yield from steps.run("One client", one_client) or ()
 
     bundles |= zip(late, pool.map(prepare, late), strict=True)
     if small := [bundle for name in others if (bundle := bundles[name])]:
@@ -144,8 +146,13 @@ def _measure(
         rivals = overhead.Rivals(*trio)
         yield overhead.compare_structure(rivals)
         for target in fastest:
-            compare = partial(overhead.compare_time, rivals, [target], (1, 8), 3, 5)
+            compare = partial(overhead.compare_time, rivals, [target], (1, 8), 10)
             yield steps.run(f"Overhead on {target}", compare)
+
+
+def _race_over_http(bundle: Bundle) -> Section:
+    with process_pool(client_processes()) as pool:
+        return Race(pool, seconds=4, rounds=1).on_gpu(run_of(bundle), bundle)
 
 
 def _check(bundles: Sequence[Bundle], chosen: Sequence[Target]) -> Section:

@@ -11,7 +11,8 @@ import cpuinfo
 from fgvc.machine import usable_cores
 
 _PACKAGES = (
-    *("fgvc", "torch", "timm", "onnxruntime", "onnxruntime-gpu", "tensorrt-cu13"),
+    *("fgvc", "torch", "timm", "onnxruntime", "onnxruntime-gpu", "openvino"),
+    "tensorrt-cu13",
     *("cuda-bindings", "fastapi", "uvicorn", "simplejpeg", "opencv-python-headless", "pillow"),
     "litserve",
 )

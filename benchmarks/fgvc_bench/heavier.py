@@ -1,4 +1,4 @@
-"""The control that the overhead test must notice: a run with about 5 % more work."""
+"""The control that the overhead test must notice: a run with about a tenth more work."""
 
 from copy import deepcopy
 
@@ -9,18 +9,21 @@ from torch.utils.flop_counter import FlopCounterMode
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run
 
-EXTRA_WORK = 0.05
+# With 5 %, a GPU's time grew by only 1 % at some batch sizes, which is within the test's margin.
+EXTRA_WORK = 0.1
 
 
 class HeavierRun(Run):
-    """Runs one of its backbone's own blocks twice, so the extra work is of the usual kind."""
+    """Repeats one of its backbone's own blocks, so the extra work is of the usual kind."""
 
     def load_model(self) -> Method:
         model = super().load_model()
         shares = _repeatable_blocks(model.backbone, self.config.size)
-        name = min(reversed(shares), key=lambda name: abs(shares[name] - EXTRA_WORK))
+        # Of equal blocks the first: its map is the largest, so it costs time on any device.
+        name = min(shares, key=lambda name: abs(shares[name] - EXTRA_WORK))
         block = model.backbone.get_submodule(name)
-        model.backbone.set_submodule(name, nn.Sequential(block, deepcopy(block)))
+        copies = (deepcopy(block) for _ in range(max(1, round(EXTRA_WORK / shares[name]))))
+        model.backbone.set_submodule(name, nn.Sequential(block, *copies))
         return model.eval()
 
 

@@ -16,7 +16,7 @@ from fgvc_bench.report import Chart, Section
 from fgvc_bench.subjects import Target
 from fgvc_bench.timing import interleave, percentiles
 from fgvc_export.modules import FromPixels, in_fp16
-from fgvc_train.device import choose_device
+from fgvc_train.device import Device, choose_device
 from fgvc_train.run import Run
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,11 @@ def measure_latency(
     quantiles: dict[str, list[float]] = {}
     images = probe_images(max(batches), config.size, config.size)
     for device in "cuda", "cpu":
-        here = [target for target in targets if (target.runtime == "cpu") == (device == "cpu")]
+        here = [
+            target
+            for target in targets
+            if target.on_gpu == (device == "cuda") and target.suits(bundle)
+        ]
         if not here:
             continue
         logger.info("Timing %s on %s", config.method, ", ".join(map(str, here)))
@@ -73,12 +77,18 @@ def measure_latency(
     )
 
 
-def _eager(run: Run, device_name: str) -> Callable[[Pixels], object]:
-    device = choose_device(device_name)
+def plain_module(run: Run, device: Device) -> torch.nn.Module:
+    """The stripped network as PyTorch users would run it: channels-last, and on a GPU in FP16."""
     model = run.load_model()
     module: torch.nn.Module = FromPixels(model.normalise, model.deploy()).eval()
     module = in_fp16(module) if device.is_gpu else module
     module.to(device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module
+
+
+def _eager(run: Run, device_name: str) -> Callable[[Pixels], object]:
+    device = choose_device(device_name)
+    module = plain_module(run, device)
 
     @torch.inference_mode()
     def call(pixels: Pixels) -> object:

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Sequence
 from statistics import median
 
+import fgvc
 from fgvc.bundle import Bundle
 from fgvc.machine import usable_cores
 from fgvc_bench import waiting
-from fgvc_bench.ceilings import bare_model, decoding_rate
+from fgvc_bench.ceilings import decoding_rate, sustained_rate
 from fgvc_bench.client import (
     client_processes,
     fetch,
@@ -33,7 +34,6 @@ def measure_load(
     worker_counts: Sequence[int | None],
     seconds: float,
     rounds: int,
-    paced: bool = True,
 ) -> list[Section]:
     """For each number of workers: `rounds` times the bare model and then the server, saturated."""
     cores, manifest = usable_cores(), bundle.manifest
@@ -46,17 +46,19 @@ def measure_load(
                 card = json.loads(fetch(server.url, "/models")[1])["models"][0]
                 logger.info("Loading %d worker(s) on %s", server.workers, card["runtime"])
                 connections = 4 * max(card["max_batch"], 2)
-                with bare_model(bundle, card["runtime"], card["variant"]) as bare_rate:
+                with fgvc.load(
+                    bundle.folder, runtime=card["runtime"], variant=card["variant"], compile=True
+                ) as bare:
                     results = [
                         (
-                            bare_rate(seconds if card["runtime"] == "cpu" else 1),
+                            sustained_rate(bare.runtime, seconds if card["device"] == "cpu" else 1),
                             generate_load(pool, clients, server.url, bodies, connections, seconds),
                         )
                         for _ in range(rounds)
                     ]
                 resident = server.resident_megabytes()
                 saturated = median(traffic.per_second for _, traffic in results)
-                for share in _ARRIVAL_SHARES if paced else ():
+                for share in _ARRIVAL_SHARES:
                     rate = share * saturated
                     traffic = generate_arrivals(pool, clients, server.url, bodies, rate, seconds)
                     arrivals.append(
@@ -89,7 +91,7 @@ def measure_load(
         notes=[
             f"{len(bodies)} uploads of {kilobytes:.0f} kB on average, as raw bodies over loopback. "
             f"The median of {rounds} round(s) of {seconds:g} s, alternating with the bare model. "
-            "That is the full model, so a cascade can exceed it. "
+            "That is the full model's runtime in full batches, so a cascade can exceed it. "
             f"The load generator's {clients} process(es) share the server's {cores} cores."
         ],
         rows=rows,
@@ -100,7 +102,7 @@ def measure_load(
         rows=arrivals,
         chart=Chart(kind="lines", x="Requests/s", y="p99 ms", label="Workers"),
     )
-    return [saturation, at_rates] if paced else [saturation]
+    return [saturation, at_rates]
 
 
 def measure_feeding(

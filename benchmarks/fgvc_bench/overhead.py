@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -24,7 +25,10 @@ from fgvc_export.exporting import Formats
 logger = logging.getLogger(__name__)
 
 MARGIN = 0.02
-LOADS = 8
+_FEWEST_LOADS = 5
+_SECONDS_PER_LOAD = 2
+# An interval this narrow lies within the margin or outside it, unless its ratio is near the edge.
+_NARROW = 0.015
 ROLES = ("dcl", "baseline", "heavier")
 
 
@@ -55,12 +59,12 @@ def make_rivals(folder: Path, backbone: str, size: int, formats: Formats) -> Riv
 
 
 def judge(ratios: Ratios) -> str:
-    """Only a test that passes a model against itself, and fails a heavier one, says anything."""
+    """Only a test that passes a model against itself, and refutes a heavier one, says anything."""
 
     def passes(ratio: Ratio) -> bool:
         return ratio.low >= 1 - MARGIN and ratio.high <= 1 + MARGIN
 
-    if not passes(ratios.itself) or passes(ratios.heavier):
+    if not passes(ratios.itself) or ratios.heavier.low <= 1 + MARGIN:
         return "inconclusive"
     if passes(ratios.dcl):
         return "verified"
@@ -74,7 +78,7 @@ def overall(verdicts: Iterable[str | None]) -> str:
 
 def compare_structure(rivals: Rivals) -> Section:
     rows = []
-    for file in rivals.dcl.variants(MAIN_GRAPH, "cpu"):
+    for file in rivals.dcl.variants(MAIN_GRAPH, "cpu").values():
         structures = {role: structure_of(b.folder / file) for role, b in rivals._asdict().items()}
         for role, structure in structures.items():
             rows.append(
@@ -101,61 +105,63 @@ def compare_structure(rivals: Rivals) -> Section:
 
 
 def compare_time(
-    rivals: Rivals,
-    targets: Sequence[Target],
-    batches: Sequence[int],
-    seconds: float,
-    loads: int = LOADS,
+    rivals: Rivals, targets: Sequence[Target], batches: Sequence[int], seconds: float
 ) -> Section:
-    """`seconds` of calls for each target and batch size."""
+    """Up to about `seconds` for each target and batch size. It stops once an interval is narrow."""
     rows = []
     for target in targets:
+        if not all(map(target.suits, rivals)):
+            continue
         logger.info("Timing DCL against the baseline on %s", target)
-        for batch, ratios in _ratios(rivals, target, batches, seconds, loads).items():
+        for batch in batches:
+            ratios, loads = _ratios(rivals, target, batch, seconds)
             rows.append(
                 {
                     "Runtime": str(target),
                     "Batch": batch,
+                    "Loads": loads,
                     "DCL / baseline": ratios.dcl,
                     "Control: itself": ratios.itself,
                     "Control: heavier": ratios.heavier,
                     "Verdict": judge(ratios),
                 }
             )
+    manifest = rivals.dcl.manifest
     return Section(
-        title="Zero overhead, time",
+        title=f"Zero overhead, time: {manifest.backbone} at {manifest.preprocessing.size} px",
         notes=[
-            f"Calls are interleaved in random order. Each of {loads} fresh loads of the models "
-            "gives one median ratio, and the 95 % interval is over those. Verified means that the "
-            f"interval lies within ±{MARGIN:.0%} for DCL and for the baseline against itself, but "
-            "not for the heavier model. If inconclusive, try an idle machine or more --seconds."
+            "The models take turns in random order, and each call is compared with the baseline's "
+            "in the same round. On a CPU they run on one thread and are timed by CPU time, which "
+            "other programs barely change. Each fresh load of the models gives one median ratio, "
+            "and the 95 % interval is over those. Verified means that the interval lies within "
+            f"±{MARGIN:.0%} for DCL and for the baseline against itself, and wholly above that for "
+            "the heavier model. If inconclusive, allow more --seconds."
         ],
         rows=rows,
         verdict=overall(str(row["Verdict"]) for row in rows),
     )
 
 
-def _ratios(
-    rivals: Rivals, target: Target, batches: Sequence[int], seconds: float, loads: int
-) -> dict[int, Ratios]:
+def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple[Ratios, int]:
     size = rivals.dcl.manifest.preprocessing.size
-    images = probe_images(max(batches), size, size)
+    images, deadline = probe_images(batch, size, size), time.monotonic() + seconds
     bundles = [*rivals._asdict().items(), ("itself", rivals.baseline)]
-    estimates = {batch: {role: list[float]() for role in Ratios._fields} for batch in batches}
+    clock = time.perf_counter if target.on_gpu else time.process_time
+    estimates = {role: list[float]() for role in Ratios._fields}
     # Where its weights land in memory shifts a model's time for as long as it stays loaded. More
     # calls would never average that out, so the load is the unit that is repeated.
-    for _ in range(loads):
+    while True:
         random.shuffle(bundles)
         with ExitStack() as stack:
-            runtimes = {
-                role: stack.enter_context(
-                    fgvc.load(bundle.folder, max_batch=max(batches), **target._asdict())
-                ).runtime
-                for role, bundle in bundles
-            }
-            for batch in batches:
-                calls = {role: partial(rt.run, images[:batch]) for role, rt in runtimes.items()}
-                times = interleave(calls, seconds / loads)
-                for role, values in estimates[batch].items():
-                    values.append(float(np.median(np.log(times[role] / times["baseline"]))))
-    return {batch: Ratios(*map(Ratio.of, roles.values())) for batch, roles in estimates.items()}
+            calls = {}
+            for role, bundle in bundles:
+                loaded = fgvc.load(bundle.folder, max_batch=batch, threads=1, **target._asdict())
+                calls[role] = partial(stack.enter_context(loaded).runtime.run, images)
+            times = interleave(calls, min(_SECONDS_PER_LOAD, seconds / _FEWEST_LOADS), clock=clock)
+        for role, values in estimates.items():
+            values.append(float(np.median(np.log(times[role] / times["baseline"]))))
+        if (loads := len(estimates["dcl"])) >= _FEWEST_LOADS:
+            ratios = Ratios(*map(Ratio.of, estimates.values()))
+            # By width alone: stopping at a welcome verdict would make that verdict likelier.
+            if all(r.high / r.low < 1 + _NARROW for r in ratios[:2]) or time.monotonic() > deadline:
+                return ratios, loads

@@ -42,7 +42,7 @@ class Scores(Record):
 
 
 def float_variant() -> str:
-    """What `auto` would take without INT8."""
+    """The float variant that is scored."""
     return "fp32" if unavailable("cuda", RuntimeOptions()) else "fp16"
 
 

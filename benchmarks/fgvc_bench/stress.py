@@ -29,7 +29,7 @@ T = TypeVar("T")
 _OVERLOAD = 10
 _CONNECTIONS = 16
 _CHECKPOINTS = 4
-_ON_CPU = "--runtime", "cpu"  # A model that costs nothing suits no other.
+_ON_CPU = "--device", "cpu"
 
 
 def measure_overload(

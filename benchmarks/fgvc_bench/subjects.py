@@ -11,12 +11,16 @@ from torch import nn
 
 from fgvc.bundle import Bundle
 from fgvc.errors import RuntimeUnavailableError
+from fgvc.manifest import MAIN_GRAPH
 from fgvc.probes import probe_images
 from fgvc.runtimes import RUNTIMES, require_runtime, unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.drawn import draw_birds
 from fgvc_export.exporting import Formats, export
+from fgvc_train.auto import auto_backbone
 from fgvc_train.backbone import create_backbone
+from fgvc_train.device import choose_device
+from fgvc_train.methods import PAPER_SIZE
 from fgvc_train.request import TrainingRequest
 from fgvc_train.run import Run
 from fgvc_train.tensors import save_tensors
@@ -29,6 +33,23 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.runtime} {self.variant}"
+
+    @property
+    def on_gpu(self) -> bool:
+        return RUNTIMES[self.runtime].on_gpu
+
+    def suits(self, bundle: Bundle) -> bool:
+        """Export offers bf16 only for some models, and on some CPUs."""
+        return self.variant in bundle.variants(MAIN_GRAPH, self.runtime)
+
+
+def model_or_default(
+    backbone: str | None, size: int | None, on_gpu: bool | None = None
+) -> tuple[str, int]:
+    """With neither, the backbone and size that `fgvc-train` would choose on this machine."""
+    if backbone:
+        return backbone, size or PAPER_SIZE
+    return auto_backbone(size, choose_device().is_gpu if on_gpu is None else on_gpu)
 
 
 def targets(runtimes: Sequence[str] | None = None) -> list[Target]:
@@ -43,10 +64,7 @@ def targets(runtimes: Sequence[str] | None = None) -> list[Target]:
 
 
 def formats_for(chosen: Sequence[Target]) -> Formats:
-    return Formats(
-        fp16=any(target.variant == "fp16" for target in chosen),
-        torch=any(target.runtime == "torch" for target in chosen),
-    )
+    return Formats(fp16=any(target.variant == "fp16" for target in chosen))
 
 
 def brief_run(folder: Path, method: str, backbone: str, size: int, photos: int = 2) -> Run:

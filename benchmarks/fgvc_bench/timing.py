@@ -34,7 +34,10 @@ class Ratio(Record):
 
 
 def interleave(
-    calls: Mapping[Key, Callable[[], object]], seconds: float, burst: int = 1
+    calls: Mapping[Key, Callable[[], object]],
+    seconds: float,
+    burst: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Key, NDArray[np.float64]]:
     """Each call's durations. Each round runs them all, `burst` times each, in a new order."""
     for call in calls.values():
@@ -46,9 +49,9 @@ def interleave(
         random.shuffle(order)
         for name in order:
             for _ in range(burst):
-                started = time.perf_counter()
+                started = clock()
                 calls[name]()
-                durations[name].append(time.perf_counter() - started)
+                durations[name].append(clock() - started)
         rounds += 1
     return {name: np.array(values) for name, values in durations.items()}
 

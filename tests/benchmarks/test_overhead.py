@@ -42,6 +42,7 @@ def macs(module, size):
         (Ratios(dcl=WIDE, itself=SAME, heavier=SLOWER), "inconclusive"),
         (Ratios(dcl=SAME, itself=WIDE, heavier=SLOWER), "inconclusive"),
         (Ratios(dcl=SAME, itself=SAME, heavier=SAME), "inconclusive"),
+        (Ratios(dcl=SAME, itself=SAME, heavier=WIDE), "inconclusive"),
     ],
 )
 def test_verified_needs_a_narrow_interval_and_both_controls(ratios, verdict):
@@ -59,20 +60,19 @@ def test_dcls_files_have_the_baselines_structure_and_a_heavier_model_is_caught(r
 
 
 def test_each_batch_size_gets_three_intervals(rivals):
-    section = overhead.compare_time(rivals, [Target("cpu", "fp32")], [1, 2], seconds=0.1, loads=2)
+    section = overhead.compare_time(rivals, [Target("cpu", "fp32")], [1, 2], seconds=0.1)
     assert [row["Batch"] for row in section.rows] == [1, 2]
     for row in section.rows:
         for column in "DCL / baseline", "Control: itself", "Control: heavier":
             assert row[column].low < row[column].value < row[column].high
 
 
-def test_resnet50s_control_has_about_5_per_cent_more_work(monkeypatch, tmp_path):
-    model = build("baseline", "resnet50", size=64).eval().requires_grad_(False)
-    before = macs(model, 64)
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50", "vit_small_patch14_dinov2"])
+def test_the_control_has_about_a_tenth_more_work(backbone, monkeypatch, tmp_path):
+    model = build("baseline", backbone, size=56).eval().requires_grad_(False)
+    before = macs(model.deploy(), 56)
     monkeypatch.setattr(Run, "load_model", lambda _: model)
-    assert macs(HeavierRun(tmp_path, model.config).load_model(), 64) / before == pytest.approx(
-        1.05, abs=0.005
-    )
+    assert 1.08 < macs(HeavierRun(tmp_path, model.config).load_model().deploy(), 56) / before < 1.15
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -8,6 +8,7 @@ import fgvc
 from fgvc.errors import FgvcError
 from fgvc.probes import probe_images
 from fgvc_bench.client import process_pool
+from fgvc_bench.compiled import race_compiled
 from fgvc_bench.contenders import Setting, free_peer, litserve
 from fgvc_bench.free import free_bundle
 from fgvc_bench.peers import Race, _require_agreement
@@ -21,14 +22,36 @@ def race():
         yield Race(pool, seconds=0.5, rounds=1)
 
 
-def test_a_trained_bundle_races_both_peers(race, learned_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fgvc_bench.contenders._grid", lambda: [Setting(1, 4)])
+@pytest.fixture
+def one_setting(monkeypatch):
+    monkeypatch.setattr("fgvc_bench.contenders._grid", lambda _: [Setting(1, 4)])
+
+
+@pytest.mark.slow
+def test_a_trained_bundle_races_its_peers_in_float_and_int8(
+    race, learned_run, tmp_path, one_setting
+):
     bundle = export(learned_run, tmp_path / "bundle", Formats(int8=True, max_drop=20))
-    ours, *theirs = race.trained(learned_run, bundle, tmp_path).rows
-    assert len(theirs) == 2
-    for row in theirs:
-        assert row["fgvc / this"] == pytest.approx(ours["Requests/s"] / row["Requests/s"])
-        assert row["Top-1 %"] > 70 < row["Agreeing %"]
+    sections = list(race.on_cpu(learned_run, bundle, tmp_path, scored=True))
+    assert [len(section.rows) for section in sections] == [3, 2, 2, 2]
+    for ours, *theirs in (section.rows for section in sections):
+        for row in theirs:
+            assert row["fgvc / this"] == pytest.approx(ours["Requests/s"] / row["Requests/s"])
+    assert all(row["Top-1 %"] > 70 for section in sections[::2] for row in section.rows)
+
+
+@pytest.mark.slow
+def test_the_gpus_peer_gives_our_answers(race, run_of, bundle_of, one_setting):
+    """Its code runs on the CPU here, where torchvision decodes without nvJPEG."""
+    _, peer = race.on_gpu(run_of("dcl"), bundle_of("dcl"), "cpu").rows
+    assert peer["Agreeing %"] > 90
+
+
+@pytest.mark.slow
+def test_compiled_pytorch_is_raced(run_of, bundle_of):
+    """On the CPU here."""
+    ours, peer = race_compiled(run_of("dcl"), bundle_of("dcl"), ["cpu"], 0.1, "cpu").rows
+    assert ours["% of compiled"] == pytest.approx(100 * ours["Images/s"] / peer["Images/s"])
 
 
 def test_a_peer_with_other_answers_gets_no_ratio(tmp_path):

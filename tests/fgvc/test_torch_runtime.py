@@ -72,7 +72,7 @@ def test_a_module_does_no_work_on_the_host_and_shares_its_weights(bundle_of):
     modules = [network.module_for(size) for size in (1, 2)]
     assert modules[1](IMAGES.to("meta"))["logits"].shape == (2, 3)
     assert all(tensor.is_meta for tensor in modules[1].buffers())
-    small, large = ({id(t) for t in m.buffers() if t.numel() > 1000} for m in modules)
+    small, large = ({id(t) for t in m.buffers() if t.dtype == torch.float16} for m in modules)
     assert small == large != set()
 
 

@@ -9,7 +9,7 @@ from fgvc_train.errors import SettingsError
 if TYPE_CHECKING:
     from fgvc_train.methods.base import Method
 
-# What `--recipe paper` trains, what can be imported, and what speed is measured on.
+# What `--recipe paper` trains, and what can be imported.
 PAPER_BACKBONE, PAPER_SIZE = "resnet50.tv_in1k", 448
 
 # The module `fgvc_train.methods.<name>` -> its class. Imported on use, since each needs torch.
