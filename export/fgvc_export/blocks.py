@@ -70,7 +70,7 @@ def simplify_blocks(module: nn.Module) -> None:
         if type(part) is Block:
             _simplify_block(part)
         elif type(part) is VisionTransformer and _has_plain_patches(part):
-            part.patch_embed = PatchTokens(part)  # type: ignore[assignment]
+            part.patch_embed = PatchTokens(part)
             part.cls_token = part.reg_token = part.pos_embed = None
         elif type(part) is ConvNeXtBlock and part.gamma is not None and _ends_in_fc2(part.mlp):
             _scale_outputs(part.mlp.fc2, part.gamma)
@@ -107,4 +107,4 @@ def _ends_in_fc2(mlp: object) -> bool:
 
 def _scale_outputs(layer: nn.Module, factors: Tensor) -> None:
     for weight in layer.parameters():
-        weight *= factors.reshape(-1, *[1] * (weight.ndim - 1))
+        weight.mul_(factors.reshape(-1, *[1] * (weight.ndim - 1)))

@@ -61,11 +61,11 @@ def choose_device(name: str = "auto") -> Device:
             else f"torch sees {torch.cuda.device_count()} GPU(s); check the driver with nvidia-smi"
         )
         raise RuntimeUnavailableError(f"cuda:{index} cannot be used: {cause}, or use --device cpu.")
-    if cause := _too_old(index):
+    if obstacle := _too_old(index):
         # Under torchrun, the other processes may have newer GPUs.
         if name != "auto" or "LOCAL_RANK" in os.environ:
-            raise RuntimeUnavailableError(cause)
-        logger.warning("This runs on the CPU. %s", cause)
+            raise RuntimeUnavailableError(obstacle)
+        logger.warning("This runs on the CPU. %s", obstacle)
         return _cpu()
     torch.cuda.set_device(index)
     native = torch.cuda.is_bf16_supported(including_emulation=False)

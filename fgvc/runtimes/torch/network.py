@@ -76,7 +76,7 @@ class Network:
                 else:
                     results = operator(*given, **attributes)
             values.update(zip(node.outputs, _as_list(results), strict=True))
-        steps.output({value.name: computed(value).step for value in self._graph.outputs})
+        steps.output({str(value.name): computed(value).step for value in self._graph.outputs})
         return fx.GraphModule(constants, steps)
 
     def _on_device(self, value: ir.Value, tensor: Tensor) -> Tensor:
