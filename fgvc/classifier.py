@@ -40,7 +40,8 @@ class Classifier:
                     continue
                 # A paired graph has no INT8, and one graph may bear bf16 where another does not.
                 has_it = any(v.name == variant for v in self.manifest.graphs[graph].variants)
-                wanted = variant if has_it or graph == MAIN_GRAPH else "auto"
+                instead = "auto" if variant in ("auto", "int8") else "fp32"
+                wanted = variant if has_it or graph == MAIN_GRAPH else instead
                 self.runtimes[graph] = open_runtime(bundle, graph, runtime, wanted, options)
                 opened.callback(self.runtimes[graph].close)
             judges = {g: Judge.of(bundle, g, r.file.precision) for g, r in self.runtimes.items()}

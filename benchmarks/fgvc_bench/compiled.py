@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 import fgvc
 from fgvc.bundle import Bundle
@@ -29,22 +30,24 @@ def race_compiled(
     batch = 32 if device.is_gpu else 2
     images = probe_images(batch, config.size, config.size)
     rows: list[dict[str, Any]] = []
+    fell_back = False
     for name in runtimes:
         before = _memory_in_use(device)
         with fgvc.load(
             bundle.folder, runtime=name, device=device_name, max_batch=batch, compile=True
         ) as classifier:
             loaded = classifier.runtime
+            fell_back |= bool(loaded.lacks) or (device.is_gpu and loaded.file.precision == "fp32")
             rows.append(
                 {
-                    "Engine": f"fgvc, {loaded.name} {loaded.file.precision}",
+                    "Engine": f"fgvc: {loaded}",
                     "ms at batch 1": _median_ms(partial(loaded.run, images[:1]), seconds),
                     "Images/s": sustained_rate(loaded, seconds),
                     "GPU MiB": _memory_in_use(device) - before,
                 }
             )
     logger.info("Compiling the peer")
-    options: dict[str, Any] = {"freezing": True, "triton.cudagraphs": device.is_gpu}
+    options: dict[str, Any] = {"triton.cudagraphs": device.is_gpu}
     module = torch.compile(plain_module(run, device), dynamic=False, options=options)
 
     @torch.no_grad()
@@ -52,12 +55,12 @@ def race_compiled(
         return module(pixels)["logits"].cpu()
 
     one, full = (partial(call, torch.from_numpy(x).to(device.place)) for x in (images[:1], images))
-    for warm_up in (one, full) * 3:  # It compiles, warms up and captures.
-        warm_up()
-    peer = batch * calls_per_second(full, seconds)
-    rows.append(
-        {"Engine": "PyTorch compiled", "ms at batch 1": _median_ms(one, seconds), "Images/s": peer}
-    )
+    # Among the options, freezing would come after tracing has made the weights inputs.
+    with torch._inductor.config.patch(freezing=True):
+        for warm_up in (one, full) * 3:  # It compiles, warms up and captures.
+            warm_up()
+        peer, lone = batch * calls_per_second(full, seconds), _median_ms(one, seconds)
+    rows.append({"Engine": "PyTorch compiled", "ms at batch 1": lone, "Images/s": peer})
     return Section(
         title=f"Beside compiled PyTorch: {config.method}, {config.backbone} at {config.size} px",
         notes=[
@@ -66,6 +69,7 @@ def race_compiled(
             "and on a GPU it replays a CUDA graph. GPU memory leaves out the CUDA context."
         ],
         rows=[row | {"% of compiled": 100 * row["Images/s"] / peer} for row in rows],
+        verdict="failed, as a runtime fell back to a slower path" if fell_back else None,
     )
 
 

@@ -89,7 +89,7 @@ def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
         sections = list(filter(None, _measure(steps, pool, folder, runtimes, backbone, size)))
 
     outcomes = {row["Step"]: row["Outcome"] for row in steps.rows}
-    faulty = any(section.verdict == "refuted" for section in sections)
+    faulty = any((section.verdict or "").startswith(("refuted", "failed")) for section in sections)
     if faulty or outcomes.get(_FIRST_CHECK) != _OK or {*outcomes.values()} - {_OK, _LATE}:
         verdict = "failed"
     else:
@@ -132,8 +132,8 @@ def _measure(
     if dcl := bundles["dcl"]:
         yield steps.run(_FIRST_CHECK, partial(_check, [dcl], chosen))
         run = run_of(dcl)
-        yield steps.run("Beside compiled PyTorch", partial(race_compiled, run, dcl, runtimes, 2))
         yield steps.run("Beside LitServe", partial(_race_over_http, dcl))
+        yield steps.run("Beside compiled PyTorch", partial(race_compiled, run, dcl, runtimes, 2))
         yield steps.run("Latency", partial(measure_latency, run, dcl, fastest, _BATCHES, 1))
         one_client = partial(measure_interfaces, dcl, "auto", generated_uploads(), 1)
         yield from steps.run("One client", one_client) or ()

@@ -1,7 +1,7 @@
 """A ViT's and a ConvNeXt's layers, rewritten with the same results in fewer operators.
 
 As timm writes them, they export with arithmetic on shapes between their steps, which keeps engines
-from fusing those steps. `fgvc.runtimes.attention` looks for exactly the form that is written here.
+from fusing those steps. `fgvc.runtimes.fusion` looks for exactly the form that is written here.
 """
 
 import torch

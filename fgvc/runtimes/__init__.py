@@ -104,15 +104,17 @@ def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
     _require_one_onnxruntime()
     try:
         runtime: type[Runtime] = import_module(f"{__name__}.{name}").runtime_for(options)
-    except (ImportError, OSError) as error:
-        raise RuntimeUnavailableError(
-            f"The {name} runtime cannot start: {error}. Run {install_command(entry.extras)}."
-        ) from error
-    except AttributeError as error:
-        if getattr(error.obj, "__name__", "") != "onnxruntime":
-            raise
-        # Uninstalling one of the two packages takes the other's files with it.
-        raise RuntimeUnavailableError(f"ONNX Runtime's files are missing. {_REINSTALL}") from error
+    except FgvcError as error:
+        raise RuntimeUnavailableError(str(error)) from error
+    except Exception as error:  # A missing or broken library may raise anything.
+        reason = f"The {name} runtime cannot start: {error}. Run {install_command(entry.extras)}."
+        if (
+            isinstance(error, AttributeError)
+            and getattr(error.obj, "__name__", "") == "onnxruntime"
+        ):
+            # Uninstalling one of the two packages takes the other's files with it.
+            reason = f"ONNX Runtime's files are missing. {_REINSTALL}"
+        raise RuntimeUnavailableError(reason) from error
     return runtime
 
 

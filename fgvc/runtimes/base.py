@@ -58,6 +58,8 @@ class Runtime(ABC):
     max_batch: int = 4
     # How many calls at once keep the device busy.
     concurrency: int = 1
+    # A speed-up that failed at the start, and was left out.
+    lacks: str | None = None
 
     def __init__(self, file: GraphFile, options: RuntimeOptions) -> None:
         self.file = file
@@ -84,7 +86,8 @@ class Runtime(ABC):
         self._closed = True
 
     def __str__(self) -> str:
-        return f"{self.file.precision} on the {self.name} runtime ({self.device})"
+        without = f", without {self.lacks}" if self.lacks else ""
+        return f"{self.file.precision} on the {self.name} runtime ({self.device}){without}"
 
     def _check(self, inputs: Sequence[Images]) -> None:
         if self._closed:

@@ -11,9 +11,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from fgvc.agreement import makes_choices
 from fgvc.errors import RuntimeUnavailableError, install_command
-from fgvc.runtimes.attention import with_fused_attention
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.cpu import session_options
+from fgvc.runtimes.fusion import fused_model
 from fgvc.runtimes.gpu import find_gpu
 from fgvc.runtimes.replay import GpuRuntime, Launch
 
@@ -32,11 +32,12 @@ class CudaRuntime(GpuRuntime):
     name = "cuda"
 
     def _tuning(self) -> str | None:
-        self._fused, blocks = with_fused_attention(self.file.path)
-        return "fused attention" if blocks else None
+        return "fused operators"
 
     def _load(self) -> None:
-        source = onnx_ir.to_proto(self._fused).SerializeToString() if self.tuned else self.file.path
+        source: Path | bytes = self.file.path
+        if self.tuned:
+            source = onnx_ir.to_proto(fused_model(self.file.path)).SerializeToString()
         # ONNX Runtime keeps CUDA graphs per thread, and would capture again on any other.
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "fgvc-cuda"))
         with redirect_stdout(StringIO()) as loader_output:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from math import ceil
@@ -18,6 +19,8 @@ from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, require_cpu
 from fgvc.runtimes.startup import check_against_fp32
 
 _CONVERTER = "openvino.tools.ovc"
+# Images that are spread over the cores in turn. One image cannot keep very many cores busy.
+_MOST_SPREAD = 4
 
 
 def import_openvino() -> Any:
@@ -63,14 +66,23 @@ class OpenVinoRuntime(Runtime):
         model = _core().read_model(file.path)
         model.reshape({name: [1, *file.image_shape] for name in file.graph.inputs})
         spread = self._compile(model, streams=1)
-        apart = self._compile(model, self._cores) if self._cores > 1 else spread
-        self._lone = spread.create_infer_request()
+        streams = min(self._cores, self.concurrency * self.max_batch)
+        apart = self._compile(model, streams) if streams > 1 else spread
+        self._lone: Any = spread.create_infer_request()
         self._idle: SimpleQueue[list[Any]] = SimpleQueue()
         for _ in range(self.concurrency):
             self._idle.put([apart.create_infer_request() for _ in range(self.max_batch)])
         checked = {(v.graph, v.variant, v.runtime) for v in file.bundle.manifest.verifications}
         if file.precision == "fp32" and (file.graph_name, "fp32", self.name) not in checked:
             check_against_fp32(self, [1])
+
+    def close(self) -> None:
+        super().close()
+        # Holding every set of requests means that no call is in flight. They hold the weights.
+        held = [self._idle.get() for _ in range(self.concurrency)]
+        self._lone = None
+        for _ in held:
+            self._idle.put([])
 
     def _compile(self, model: Any, streams: int) -> Any:
         # An INT8 graph's float layers use bf16 if export found that the whole graph bears it.
@@ -100,8 +112,9 @@ class OpenVinoRuntime(Runtime):
 
         requests = self._idle.get()
         try:
+            self._check(inputs)  # It may have been closed while this call waited.
             alone = self._idle.qsize() == self.concurrency - 1
-            if alone and count <= max(1, self._cores // 2):
+            if alone and count <= max(1, min(self._cores // 2, _MOST_SPREAD)):
                 for row in range(count):
                     fill(self._lone, row)
                     self._lone.infer(share_outputs=True)
@@ -113,6 +126,11 @@ class OpenVinoRuntime(Runtime):
                 for row, request in enumerate(requests[:count]):
                     request.wait()
                     collect(request, row)
+        except BaseException:  # Ctrl-C too: a request that still runs cannot be filled again.
+            for request in requests:
+                with suppress(RuntimeError):
+                    request.wait()
+            raise
         finally:
             self._idle.put(requests)
         return outputs

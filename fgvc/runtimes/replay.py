@@ -73,7 +73,6 @@ class GpuRuntime(Runtime):
         self.options = options
         self.gpu = find_gpu(options.gpu_index)
         self.device = str(self.gpu)
-        self.batch_sizes = padded_sizes(self.max_batch)
         self._enqueueing = threading.Lock()
         checked(cudart.cudaSetDevice(self.gpu.number))
         if tuning := self._tuning():
@@ -81,7 +80,8 @@ class GpuRuntime(Runtime):
                 self._start(tuned=True)
                 return
             except Exception as error:  # Each engine fails with types of its own.
-                logger.warning("%s goes on without %s, and is slower. %s", self, tuning, error)
+                logger.warning("%s failed, and is tried again without %s. %s", self, tuning, error)
+                self.lacks = tuning
         self._start(tuned=False)
 
     def _tuning(self) -> str | None:
@@ -90,7 +90,7 @@ class GpuRuntime(Runtime):
 
     def _start(self, tuned: bool) -> None:
         """Load, capture and check. If that fails, all that it took on the GPU is freed."""
-        self.tuned = tuned
+        self.tuned, self.batch_sizes = tuned, padded_sizes(self.max_batch)
         self._idle: SimpleQueue[_Staging] = SimpleQueue()
         with ExitStack() as self._resources:
             self._allocate()

@@ -18,7 +18,7 @@ class Replicas(Runtime):
     def __init__(self, replicas: Sequence[Runtime]) -> None:
         first, self.replicas = replicas[0], replicas
         super().__init__(first.file, RuntimeOptions(max_batch=first.max_batch))
-        self.name = first.name
+        self.name, self.lacks = first.name, first.lacks
         self.device = "; ".join(replica.device for replica in replicas)
         self.concurrency = sum(replica.concurrency for replica in replicas)
         self._healthy, self._retiring = set(replicas), threading.Lock()

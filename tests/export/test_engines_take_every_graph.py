@@ -7,6 +7,7 @@ graph with fused attention are computed on the CPU.
 
 import runpy
 import sys
+from collections import Counter
 from functools import cache
 from importlib import import_module
 
@@ -20,7 +21,7 @@ import torch
 from fgvc.agreement import require_agreement
 from fgvc.errors import RuntimeUnavailableError
 from fgvc.probes import probe_images
-from fgvc.runtimes.attention import with_fused_attention
+from fgvc.runtimes.fusion import fused_model
 from fgvc.runtimes.torch.network import Network
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
@@ -115,16 +116,29 @@ def test_the_torch_runtimes_modules_equal_the_model(method, family, graphs_of):
 
 
 @pytest.mark.parametrize(("method", "family"), [c for c in CASES if c.values[1] == "test_vit"])
-def test_a_vits_attention_is_fused_in_every_block_with_equal_results(method, family, graphs_of):
+def test_a_vits_attention_is_fused_in_every_block_with_equal_results(
+    method, family, graphs_of, caplog
+):
     for path, precision, inputs, expected in graphs_of(method, family):
         if precision == "int8":
             continue
         blocks = sum(node.op_type == "Erf" for node in onnx.load(path).graph.node)
-        model, fused = with_fused_attention(path)
-        assert fused == blocks >= 6
+        model = fused_model(path)
+        operators = Counter(node.op_type for node in model.graph)
+        assert operators["Attention"] == operators["Gelu"] == blocks >= 6
+        assert "cannot be fused" not in caplog.text
         session = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString())
         outputs = session.run(list(expected), dict(zip(inputs, PIXELS, strict=False)))
         require_agreement(expected, dict(zip(expected, outputs, strict=True)), precision, "{}")
+
+
+def test_attention_in_another_form_is_named_as_slow(tmp_path, caplog):
+    """As timm writes it, and as earlier releases exported it."""
+    model, example = build("dcl", "test_vit"), example_inputs(1, SIZE)
+    plain = FromPixels(model.normalise, model.deploy()).eval()
+    write_onnx(trace(plain, example), ["image"], list(plain(*example)), tmp_path / "model.onnx")
+    fused_model(tmp_path / "model.onnx")
+    assert "export the run again" in caplog.text
 
 
 def test_a_vit_has_no_arithmetic_on_shapes(graphs_of):

@@ -230,8 +230,8 @@ def test_tuning_that_fails_its_check_is_left_out(trt, file, caplog):
             super()._load()
 
     with closing(Tuned(file, OPTIONS)) as runtime:
-        assert not runtime.tuned
-    assert "goes on without a trick" in caplog.text
+        assert str(runtime).endswith("without a trick")
+    assert "is tried again without a trick" in caplog.text
     assert "disagrees with the FP32 graph" in caplog.text
     assert not trt.cuda.memory
 

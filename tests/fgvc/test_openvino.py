@@ -92,6 +92,27 @@ def test_int8_is_served_only_where_it_keeps_the_budget(learned_run, tmp_path, mo
     assert str(on_cpu(bundle)) == "int8 on the cpu runtime (cpu)"
 
 
+def test_an_interrupted_batch_spoils_no_later_one(bundle_of):
+    class Interrupting(list):
+        def __getitem__(self, row):
+            if row == 1:
+                raise KeyboardInterrupt
+            return super().__getitem__(row)
+
+    runtime = on_cpu(bundle_of("dcl"), threads=2)
+    expected = runtime.run(IMAGES)["logits"]
+    for _ in range(10):
+        with pytest.raises(KeyboardInterrupt):
+            runtime.run(Interrupting(IMAGES))
+        for _ in range(runtime.concurrency):
+            np.testing.assert_array_equal(runtime.run(IMAGES)["logits"], expected)
+
+
+def test_auto_goes_on_if_the_library_is_broken(bundle_of, monkeypatch):
+    monkeypatch.setattr(openvino, "_core", lambda: 1 / 0)
+    assert on_cpu(bundle_of("dcl")).name == "cpu"
+
+
 def test_its_telemetry_never_starts_and_nothing_is_written(bundle_of, tmp_path):
     """A stand-in records what would be sent. OpenVINO's plain import is the control."""
 

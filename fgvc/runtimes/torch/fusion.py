@@ -7,14 +7,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxscript.rewriter import pattern
 
-from fgvc.runtimes.attention import with_fused_attention
+from fgvc.runtimes.fusion import fused_model
 
 _OURS = "fgvc"
-
-
-def _gelu_steps(op: Any, x: Any) -> Any:
-    root_of_two = pattern.Constant(2**0.5, rel_tol=1e-3)  # It may be in FP16.
-    return op.Mul(x, op.Mul(0.5, op.Add(op.Erf(op.Div(x, root_of_two)), 1.0)))
 
 
 def _is_linear(_: object, weight: Any, bias: Any, **__: Any) -> bool:
@@ -33,7 +28,6 @@ def _conv_relu(op: Any, x: Any, weight: Any, bias: Any, convolved: Any, **rest: 
 
 _RULES = pattern.RewriteRuleSet(
     [
-        pattern.RewriteRule(_gelu_steps, lambda op, x: op.Gelu(x, _domain=_OURS)),
         pattern.RewriteRule(
             lambda op, x, weight, bias: op.Add(op.MatMul(x, weight), bias),
             lambda op, x, weight, bias: op.Linear(x, weight, bias, _domain=_OURS),
@@ -55,8 +49,8 @@ _RULES = pattern.RewriteRuleSet(
 )
 
 
-def fused_model(path: Path) -> ir.Model:
-    model, _ = with_fused_attention(path)
+def model_for_torch(path: Path) -> ir.Model:
+    model = fused_model(path)
     _RULES.apply_to_model(model)
     RemoveUnusedNodesPass()(model)
     return model

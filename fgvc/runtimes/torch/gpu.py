@@ -1,5 +1,6 @@
 """The torch runtime on a GPU: one CUDA graph for each batch size."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,10 @@ class TorchGpuRuntime(GpuRuntime):
     def _load(self) -> None:
         self._device = torch.device("cuda", self.gpu.number)
         self._resources.callback(torch.cuda.empty_cache)
+        self._resources.callback(gc.collect)  # The modules' weights lie in reference cycles.
+        if self.tuned:  # A compiled full batch is faster than a nearly full one that is not.
+            full = self.max_batch
+            self.batch_sizes = (*(n for n in self.batch_sizes if n <= 0.8 * full), full)
         network = Network(self.file.path, self._device)
         self._modules: dict[int, Callable[..., dict[str, torch.Tensor]]] = {
             size: network.module_for(size) for size in self.batch_sizes

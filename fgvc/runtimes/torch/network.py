@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fgvc.errors import RuntimeUnavailableError
-from fgvc.runtimes.torch.fusion import fused_model
+from fgvc.runtimes.torch.fusion import model_for_torch
 from fgvc.runtimes.torch.operators import OPERATORS, Numbers
 
 
@@ -28,7 +28,7 @@ class _Computed(NamedTuple):
 
 class Network:
     def __init__(self, path: Path, device: torch.device) -> None:
-        self._graph, self._device = fused_model(path).graph, device
+        self._graph, self._device = model_for_torch(path).graph, device
         if unknown := {node.op_type for node in self._graph} - {*OPERATORS, "Shape", "Constant"}:
             raise RuntimeUnavailableError(
                 f"The torch runtime lacks the operator {', '.join(sorted(unknown))}, which "

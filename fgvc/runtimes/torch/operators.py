@@ -215,8 +215,7 @@ def cut(
 ) -> Tensor:
     index = [slice(None)] * x.ndim
     for number, axis in enumerate(axes or range(len(starts))):
-        bounds = slice(starts[number], ends[number], steps[number] if steps else 1)
-        index[axis] = slice(*bounds.indices(x.shape[axis]))
+        index[axis] = slice(starts[number], ends[number], steps[number] if steps else 1)
     return x[tuple(index)]
 
 
