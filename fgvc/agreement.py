@@ -1,15 +1,14 @@
 """Whether two computations of one graph agree. Export and the GPU start-up check share it.
 
-A graph may choose among candidates, as in a search. It then gives its choices as `<thing>s`, and
-their lead over the runner-up as `<thing>_margin`. In a near tie, rounding may choose otherwise and
-change all that follows, so such an image is left out.
+A graph may zoom in on its `boxes`. Rounding moves those by a fraction of a pixel, and the zoom
+magnifies that. So where an image's outputs differ, the reference is run again at the candidate's
+own regions. The regions must still agree, and so must all that follows them.
 
-A graph may also zoom in on its `boxes`. FP16 moves those by a fraction of a pixel, which changes a
-few images' other outputs by more than rounding would. Every box must then still agree, and so
-must the median image's other outputs; the worst image's may be five times as far off.
+A graph may also choose among candidates, as in a search. It then gives its choices as `<thing>s`,
+and their lead over the runner-up as `<thing>_margin`. In a near tie, either choice is right.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,39 +17,57 @@ from fgvc.errors import VerificationError
 from fgvc.manifest import Precision
 
 Outputs = Mapping[str, NDArray[np.float32]]
+# An image's row, and the candidate's outputs for it as a batch of one -> the reference's at those
+# regions. Its `boxes` and `poses` stay those that it would have chosen itself.
+Rerun = Callable[[int, Outputs], Outputs]
 
 # The largest error allowed, as a share of an output's largest magnitude. Rounding stays several
 # times below these; a wrong weight, operator or channel order lands far above.
 TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.1, "int8": 0.3}
 NEAR_TIE = 1e-3
-_ODD_ZOOM = 5
 _MARGIN = "_margin"
 
 
 def require_agreement(
-    reference: Outputs, candidate: Outputs, precision: Precision, complaint: str
+    reference: Outputs,
+    candidate: Outputs,
+    precision: Precision,
+    complaint: str,
+    rerun: Rerun | None = None,
 ) -> None:
-    """Raise `complaint`, its `{}` filled with the finding, unless every output is close."""
-    zooms_moved = precision == "fp16" and _boxes_differ(reference, candidate)
+    """Raise `complaint`, its `{}` filled with the finding, unless every output is close.
+
+    Without `rerun`, what follows a near tie cannot be compared, and is left out.
+    """
+
+    def refusal(finding: str) -> VerificationError:
+        return VerificationError(complaint.replace("{}", finding))
+
     for name, expected in reference.items():
-        actual = candidate[name]
-        if actual.shape != expected.shape:
-            finding = f"'{name}' has shape {list(actual.shape)}, not {list(expected.shape)}"
-        elif not np.isfinite(actual).all():
-            finding = f"'{name}' holds NaN or infinity"
-        else:
-            rows = _comparable_rows(name, reference, candidate)
-            errors = np.abs(actual - expected).reshape(len(rows), -1).max(1)[rows]
-            error, allowed = (
-                errors.max(initial=0),
-                TOLERANCE[precision] * _magnitude(name, expected),
-            )
-            if zooms_moved and name != "boxes" and error > allowed >= np.median(errors):
-                allowed *= _ODD_ZOOM
-            if error <= allowed:
-                continue
-            finding = f"'{name}' is off by up to {error:.3g}, where {allowed:.3g} is allowed"
-        raise VerificationError(complaint.replace("{}", finding))
+        if (shape := candidate[name].shape) != expected.shape:
+            raise refusal(f"'{name}' has shape {list(shape)}, not {list(expected.shape)}")
+        if not np.isfinite(candidate[name]).all():
+            raise refusal(f"'{name}' holds NaN or infinity")
+    allowed = {n: TOLERANCE[precision] * _magnitude(n, values) for n, values in reference.items()}
+
+    def excesses(expected: Outputs, actual: Outputs) -> dict[str, float]:
+        errors = {name: float(np.abs(actual[name] - expected[name]).max()) for name in expected}
+        return {name: error for name, error in errors.items() if not error <= allowed[name]}
+
+    ties, decided = _near_ties(reference), decided_rows(reference)
+    for row in range(len(ties)):
+        expected_row, actual = (
+            {name: values[row : row + 1] for name, values in outputs.items()}
+            for outputs in (reference, candidate)
+        )
+        names = _comparable(expected_row, actual, ties[row], decided[row] or rerun is not None)
+        found = excesses({name: expected_row[name] for name in names}, actual)
+        if found and rerun:
+            # A heat map is of the whole image, and belongs to the top class of its own run.
+            again = expected_row | {k: v for k, v in rerun(row, actual).items() if k != "heatmap"}
+            found = excesses({name: again[name] for name in names}, actual)
+        for name, error in found.items():
+            raise refusal(f"'{name}' is off by {error:.3g}, where {allowed[name]:.3g} is allowed")
 
 
 def makes_choices(outputs: Iterable[str]) -> bool:
@@ -71,12 +88,6 @@ def agreeing_share(reference: Outputs, candidate: Outputs, name: str) -> float |
     return float((error <= TOLERANCE["fp32"]).mean())
 
 
-def _boxes_differ(reference: Outputs, candidate: Outputs) -> bool:
-    if "boxes" not in reference or reference["boxes"].shape != candidate["boxes"].shape:
-        return False
-    return not np.allclose(reference["boxes"], candidate["boxes"], rtol=0, atol=1e-5)
-
-
 def _near_ties(reference: Outputs) -> NDArray[np.bool_]:
     rows = np.zeros(len(reference["logits"]), dtype=bool)
     for name, margins in reference.items():
@@ -85,17 +96,19 @@ def _near_ties(reference: Outputs) -> NDArray[np.bool_]:
     return rows
 
 
-def _comparable_rows(name: str, reference: Outputs, candidate: Outputs) -> NDArray[np.bool_]:
-    if name.endswith(_MARGIN):
-        # Whoever wins a near tie, the lead stays small.
-        return np.ones(len(reference[name]), dtype=bool)
-    if name.removesuffix("s") + _MARGIN in reference:
-        return ~_near_ties(reference)
-    rows = decided_rows(reference)
-    if name == "heatmap":
-        # It belongs to the top class, which rounding may change in a near tie.
-        rows &= reference["logits"].argmax(1) == candidate["logits"].argmax(1)
-    return rows
+def _comparable(reference: Outputs, candidate: Outputs, tied: bool, whole: bool) -> list[str]:
+    """Which of one image's outputs must agree. `whole` includes those that follow a choice."""
+
+    def counts(name: str) -> bool:
+        if name.endswith(_MARGIN):  # Whoever wins a near tie, the lead stays small.
+            return True
+        if name.removesuffix("s") + _MARGIN in reference:
+            return not tied
+        if name == "heatmap":  # It belongs to the top class, which rounding may change.
+            return whole and bool(reference["logits"].argmax() == candidate["logits"].argmax())
+        return whole
+
+    return list(filter(counts, reference))
 
 
 def _magnitude(name: str, values: NDArray[np.float32]) -> float:

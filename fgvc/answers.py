@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from fgvc.calibration import Vector, is_unknown, probabilities, unit
 from fgvc.errors import FgvcError
 from fgvc.images import Picture
-from fgvc.manifest import Manifest
+from fgvc.manifest import Manifest, Precision
 
 Row = Mapping[str, NDArray[np.float32]]
 StageName = Literal["small", "full"]
@@ -37,6 +37,7 @@ class Heatmap(BaseModel):
 class Answer(BaseModel):
     model: str
     version: str
+    variant: Precision = Field(description="The precision that the model was loaded in")
     unknown: bool | None = Field(
         None, description="The photo seems to be of none of the classes. Null if uncalibrated."
     )
@@ -66,6 +67,7 @@ class Reading(NamedTuple):
     picture: Picture
     temperature: float
     familiarity: float | None
+    variant: Precision
 
     @property
     def unknown(self) -> bool | None:
@@ -88,12 +90,13 @@ def require_finite(logits: Vector) -> None:
 def answer(name: str, manifest: Manifest, reading: Reading, top_k: int, explain: bool) -> Answer:
     if top_k < 1:
         raise FgvcError(f"top_k must be at least 1, not {top_k}.")
-    stage, row, picture, _, familiarity = reading
+    stage, row, picture, _, familiarity, variant = reading
     ranked = np.argsort(-row["logits"], kind="stable")[:top_k]
     chances = reading.probabilities[ranked]
     return Answer(
         model=name,
         version=manifest.version,
+        variant=variant,
         unknown=reading.unknown,
         familiarity=familiarity,
         stage=stage,

@@ -7,8 +7,21 @@ from pathlib import Path
 from fgvc.errors import BundleError
 from fgvc.files import read_versioned, sha256
 from fgvc.manifest import Graph, Manifest, Precision
+from fgvc.walking import printable
 
 MANIFEST_FILE = "manifest.json"
+
+
+def require_utf8(folder: Path, remedy: str) -> None:
+    """No engine opens any other path, and the folder's name stands in every answer."""
+    for text in str(folder), _name_of(folder):
+        if printable(text) != text:
+            raise BundleError(f"The name {printable(text)} is not UTF-8. {remedy}")
+
+
+def _name_of(folder: Path) -> str:
+    # Not `resolve`: a link such as models/current keeps its name when its target changes.
+    return Path(os.path.normpath(folder.absolute())).name
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,7 @@ class Bundle:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
         folder = Path(folder)
+        require_utf8(folder, "Move the bundle, or link to it from another name.")
         if not (folder / MANIFEST_FILE).is_file():
             cause = f"has no {MANIFEST_FILE}" if folder.exists() else "does not exist"
             raise BundleError(
@@ -28,8 +42,7 @@ class Bundle:
 
     @property
     def name(self) -> str:
-        # Not `resolve`: a link such as models/current keeps its name when its target changes.
-        return Path(os.path.normpath(self.folder.absolute())).name
+        return _name_of(self.folder)
 
     def variants(self, graph: str, runtime: str) -> dict[Precision, str]:
         """Precision -> file name, for the variants of `graph` that `runtime` may be given."""

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fgvc.bundle import Bundle
-from fgvc.manifest import Familiarity
+from fgvc.manifest import MAIN_GRAPH, Familiarity, Precision
 
-CLASS_MEANS_FILE = "class_means.npz"
 _MOST_CREDIT, _TOO_STRONG = 1, 6
 
 Vector = NDArray[np.float32]
@@ -46,6 +45,10 @@ def familiarity(scale: Familiarity, energy: float, likeness: float) -> float:
     return min(strength, _MOST_CREDIT, _TOO_STRONG - strength) + min(alike, _MOST_CREDIT)
 
 
+def class_means_file(graph: str) -> str:
+    return "class_means.npz" if graph == MAIN_GRAPH else f"{graph}.class_means.npz"
+
+
 def is_unknown(margin: float | None) -> bool | None:
     return None if margin is None else margin < 0
 
@@ -56,14 +59,17 @@ class Judge(NamedTuple):
     temperature: float = 1.0
     scale: Familiarity | None = None
     class_means: Vector | None = None  # [C,D], of unit length
+    variant: Precision = "fp32"
 
     @classmethod
-    def of(cls, bundle: Bundle, graph: str, precision: str) -> "Judge":
+    def of(cls, bundle: Bundle, graph: str, precision: Precision) -> "Judge":
         found = bundle.manifest.calibration(graph, precision)
         if found is None or found.familiarity is None:
-            return cls(found.temperature if found else 1.0)
-        with np.load(bundle.confirmed(CLASS_MEANS_FILE), allow_pickle=False) as means:
-            return cls(found.temperature, found.familiarity, means[graph])
+            return cls(found.temperature if found else 1.0, variant=precision)
+        if (name := class_means_file(graph)) not in bundle.manifest.files:
+            name = class_means_file(MAIN_GRAPH)  # In format 3 it held every graph's.
+        with np.load(bundle.confirmed(name), allow_pickle=False) as means:
+            return cls(found.temperature, found.familiarity, means[graph], precision)
 
     def margin(self, row: Mapping[str, Vector]) -> float | None:
         """How far above the threshold of "unknown" an image's outputs lie."""

@@ -13,13 +13,14 @@ from fgvc.colour import Pixels
 from fgvc.formats import ImageSource
 from fgvc.framing import Frame
 from fgvc.images import Guard, Picture, decode
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest, Precision
 
 
 class Stage(NamedTuple):
     name: StageName
     graph: str
     judge: Judge
+    variant: Precision  # the main graph's, which is the one that users choose
     threshold: float | None = None
 
     def read(self, row: Row, picture: Picture) -> Reading | None:
@@ -28,7 +29,8 @@ class Stage(NamedTuple):
             require_finite(row["logits"])
         elif not is_sure(row["logits"], self.threshold):
             return None
-        reading = Reading(self.name, row, picture, self.judge.temperature, self.judge.margin(row))
+        temperature, margin = self.judge.temperature, self.judge.margin(row)
+        reading = Reading(self.name, row, picture, temperature, margin, self.variant)
         return None if self.threshold is not None and reading.unknown else reading
 
 
@@ -44,9 +46,10 @@ class Route:
         """`judges` has one for each graph that is open."""
         self.manifest = manifest
         self._pair_judge = judges.get(PAIR_GRAPH, Judge())
-        self.stages = self.full_only = [Stage("full", MAIN_GRAPH, judges[MAIN_GRAPH])]
+        variant, threshold = judges[MAIN_GRAPH].variant, manifest.cascade_threshold
+        self.stages = self.full_only = [Stage("full", MAIN_GRAPH, judges[MAIN_GRAPH], variant)]
         if SMALL_GRAPH in judges:
-            first = Stage("small", SMALL_GRAPH, judges[SMALL_GRAPH], manifest.cascade_threshold)
+            first = Stage("small", SMALL_GRAPH, judges[SMALL_GRAPH], variant, threshold)
             self.stages = [first, *self.full_only]
 
     def prepare(self, source: ImageSource, guard: Guard | None = None) -> Prepared:

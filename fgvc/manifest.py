@@ -130,8 +130,11 @@ class Manifest(Record):
     dropped: tuple[DroppedPart, ...] = ()
     verifications: tuple[Verification, ...] = ()
     calibrations: tuple[Calibration, ...] = ()
-    # A hash of the photos that those were fitted on.
+    # Hashes of the photos that those were fitted on, of these with their labels, and of any others
+    # that gave the class means. Format 3 has only the first.
     calibrated_on: str | None = None
+    labelled_as: str | None = None
+    means_from: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -164,6 +167,11 @@ class Manifest(Record):
         changed = self.graphs[graph].model_copy(update={"variants": tuple(variants)})
         return self.model_copy(update={"graphs": self.graphs | {graph: changed}})
 
+    def with_records(self, records: Iterable[Verification]) -> Self:
+        """Each takes the place of an earlier one of the same check."""
+        latest = {(r.graph, r.variant, r.runtime): r for r in (*self.verifications, *records)}
+        return self.model_copy(update={"verifications": tuple(latest.values())})
+
     def calibration(self, graph: str, precision: str) -> Calibration | None:
         """FP16 and bf16 share FP32's."""
         key = graph, "int8" if precision == "int8" else "fp32"
@@ -175,7 +183,8 @@ class Manifest(Record):
 
     @cached_property
     def version(self) -> str:
-        """Changes with anything that defines the answers, but not when a variant is added."""
-        fields = {"weights_sha256", "labels", "preprocessing", "calibrated_on"}
+        """With an answer's variant and stage, it defines the answer. Adding either keeps it."""
+        fields = {"weights_sha256", "labels", "preprocessing"}
+        fields |= {"calibrated_on", "labelled_as", "means_from"}
         identity = self.model_dump_json(include=fields, exclude_none=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:8]

@@ -48,7 +48,7 @@ def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float
     """
     manifest = bundle.manifest.model_copy(update={"max_drop": max_drop})
     labels, variants = _run_all(bundle, photos)
-    reference, records = variants[0].full, list(manifest.verifications)
+    reference, records = variants[0].full, list[Verification]()
 
     def record(graph: str, runtime: Runtime, logits: Logits, sent_on: float | None = None) -> None:
         correct = logits.argmax(2) == labels
@@ -95,7 +95,7 @@ def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float
         manifest = _without_int8(manifest, runtime.name)
     cascades = [(runtime, full, small) for runtime, full, small in variants if small is not None]
     if not cascades:
-        return manifest.model_copy(update={"verifications": tuple(records)})
+        return manifest.with_records(records)
 
     threshold = max(
         choose_threshold(small, full, reference, labels, max_drop) for _, full, small in cascades
@@ -112,8 +112,9 @@ def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float
                 "--cascade and --int8."
             )
         record(CASCADE, runtime, np.where(sure[..., None], small, full), sent_on)
-    findings = {"verifications": tuple(records), "cascade_threshold": threshold}
-    return manifest.model_copy(update=findings)
+    if manifest.cascade_threshold not in (None, threshold):
+        logger.info("The cascade's threshold is now %.3g, to fit the budget.", threshold)
+    return manifest.with_records(records).model_copy(update={"cascade_threshold": threshold})
 
 
 def _without_int8(manifest: Manifest, runtime: str) -> Manifest:

@@ -1,132 +1,90 @@
 """From a run to a bundle."""
 
 import logging
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
-from fgvc.bundle import MANIFEST_FILE, Bundle
+from fgvc.bundle import Bundle
 from fgvc.cascade import shrink
-from fgvc.colour import Pixels
-from fgvc.files import sha256, write_record
-from fgvc.manifest import (
-    MAIN_GRAPH,
-    PAIR_GRAPH,
-    SMALL_GRAPH,
-    DroppedPart,
-    Graph,
-    Manifest,
-    Variant,
-    Verification,
-    is_quantised,
-)
-from fgvc.runtimes import require_runtime, unavailable
+from fgvc.errors import BundleError
+from fgvc.files import sha256
+from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, DroppedPart, Graph, Manifest, Variant
+from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_export.budget import judged
-from fgvc_export.calibration import calibrated, obstacle
-from fgvc_export.heldout import held_out_photos, held_out_views
+from fgvc_export.calibration import calibrated, with_new_variants_calibrated
+from fgvc_export.heldout import HeldOut, held_out_views
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
-from fgvc_export.staging import earlier_export, staged
+from fgvc_export.planning import Formats, Plan, plan_export
+from fgvc_export.staging import copy_sound_files, earlier_export, finish, staged
 from fgvc_export.trained_on import write_trained_on
 from fgvc_export.verification import reference_for, verify_graph, verify_on_openvino
 from fgvc_export.writers import example_inputs, trace, write_onnx
-from fgvc_train.errors import DataError
 from fgvc_train.first_stage import load_first_stage
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run
 
+__all__ = ["Formats", "dropped_parts", "export"]
+
 logger = logging.getLogger(__name__)
 
-DEFAULT_MAX_DROP = 1.0
-_INT8_FILES = {"cpu": "{}.int8.onnx", "tensorrt": "{}.int8-symmetric.onnx"}
-
-
-@dataclass(frozen=True)
-class Formats:
-    """What to write besides the FP32 graph."""
-
-    fp16: bool = False
-    torch: bool = False  # FP16, checked on the torch runtime even without a GPU
-    tensorrt: bool = False
-    int8: bool = False
-    cascade: bool = False
-    # The points of top-1 accuracy that those two may cost together.
-    max_drop: float | None = None
+# One checkpoint may be imported twice, with other labels or framing.
+_IDENTITY = ("weights_sha256", "labels", "preprocessing")
 
 
 class _Source(NamedTuple):
     model: Method
     deployed: nn.Module
+    photos: HeldOut
     inputs: tuple[str, ...] = ("image",)
 
 
 def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> Bundle:
-    """Write a verified bundle to `out`, or raise and leave `out` as it was."""
-    model, weights_sha256 = run.load_model(), sha256(run.weights_file)
-    if earlier := earlier_export(out, weights_sha256):
-        formats = _including(earlier, formats)
+    """Write a verified bundle to `out` or add to the one there, or raise and leave it as it was."""
+    model = run.load_model()
     if formats.tensorrt:
         require_runtime("tensorrt", RuntimeOptions())
-    own = run.photos()
-    held_out = held_out_photos(run.config, own, data)
-    if earlier and earlier.calibrations and (cause := obstacle(held_out)):
-        raise DataError(
-            f"{out} would lose its calibration, as {cause}. Name photos with --data DIR."
-        )
-    if held_out.labels is None and (formats.int8 or formats.cascade):
-        raise DataError(
-            "This run has no photos, and --int8 and --cascade are judged by their accuracy. Name "
-            "labelled photos that it was not trained on with --data DIR."
-        )
-    sources = {MAIN_GRAPH: _Source(model, model.deploy())}
-    if paired := model.deploy_pair():
-        sources[PAIR_GRAPH] = _Source(model, paired, ("image", "partner"))
-    photos = dict.fromkeys(sources, held_out)
-    if formats.cascade:
-        small = load_first_stage(run, model)
-        sources[SMALL_GRAPH] = _Source(small, small.deploy())
-        pixels = np.stack([shrink(photo, small.backbone.size) for photo in held_out.pixels])
-        photos[SMALL_GRAPH] = held_out._replace(pixels=pixels)
     dropped = dropped_parts(model)
     described = [f"{part.name} ({part.weights:,} weights)" for part in dropped]
     logger.info("Dropped, as only training needs them: %s.", ", ".join(described) or "nothing")
-
+    # It has no graphs yet, so it would not pass as a manifest.
+    blank = Manifest.model_construct(
+        method=run.config.method,
+        backbone=run.config.backbone,
+        weights_sha256=sha256(run.weights_file),
+        imported_from=run.config.imported_from,
+        labels=run.config.labels,
+        regions=model.regions,
+        preprocessing=run.config.preprocessing,
+        graphs={},
+        files={},
+        dropped=dropped,
+    )
     with staged(out) as folder:
-        graphs = {
-            name: _write_graph(folder, name, source, photos[name].pixels, formats)
-            for name, source in sources.items()
-        }
-        manifest = Manifest(
-            method=run.config.method,
-            backbone=run.config.backbone,
-            weights_sha256=weights_sha256,
-            imported_from=run.config.imported_from,
-            labels=run.config.labels,
-            regions=model.regions,
-            preprocessing=run.config.preprocessing,
-            graphs=graphs,
-            files={path.name: sha256(path) for path in sorted(folder.iterdir())},
-            dropped=dropped,
-        )
-        bundle, records = Bundle(folder, manifest), list[Verification]()
-        for name, source in sources.items():
-            reference = reference_for(source.model, name, photos[name])
-            records += verify_graph(bundle, name, reference, formats.tensorrt, formats.torch)
-            bundle = verify_on_openvino(bundle, name, reference)
-        write_trained_on(folder, own)
-        manifest = calibrated(bundle, held_out, own)
-        manifest = manifest.model_copy(
-            update={"verifications": (*records, *manifest.verifications)}
-        )
-        if formats.int8 or formats.cascade:
-            max_drop = DEFAULT_MAX_DROP if formats.max_drop is None else formats.max_drop
-            views = held_out_views(run.config, held_out.photos)
-            manifest = judged(Bundle(folder, manifest), views, max_drop)
-        write_record(folder / MANIFEST_FILE, manifest)
+        earlier = earlier_export(out) or blank
+        if any(getattr(earlier, field) != getattr(blank, field) for field in _IDENTITY):
+            raise BundleError(
+                f"{out} holds another model, which will not be overwritten. Move or delete it, or "
+                "choose another --out."
+            )
+        sound = copy_sound_files(out, earlier, folder)
+        plan = plan_export(run, model, earlier, sound, formats, data)
+        bundle = _with_graphs(Bundle(folder, earlier), run, model, plan)
+        if earlier is blank or earlier.format_version == 1:
+            write_trained_on(folder, run.photos())
+        manifest = bundle.manifest
+        if plan.calibrates:
+            manifest = calibrated(bundle, plan.held_out, run.photos())
+        elif plan.judges:  # Only then is there a new graph or a new INT8 file.
+            manifest = with_new_variants_calibrated(bundle, plan.held_out, run.photos())
+        if plan.judges:
+            views = held_out_views(run.config, plan.held_out.photos)
+            manifest = judged(Bundle(folder, manifest), views, plan.max_drop)
+        finish(folder, out, manifest)
     return Bundle.open(out)
 
 
@@ -140,45 +98,53 @@ def dropped_parts(model: Method) -> tuple[DroppedPart, ...]:
     )
 
 
-def _including(earlier: Manifest, formats: Formats) -> Formats:
-    """Exporting the same run again adds to its bundle."""
-    return replace(
-        formats,
-        fp16=formats.fp16 or f"{MAIN_GRAPH}.fp16.onnx" in earlier.files,
-        int8=formats.int8 or _INT8_FILES["cpu"].format(MAIN_GRAPH) in earlier.files,
-        tensorrt=formats.tensorrt or _INT8_FILES["tensorrt"].format(MAIN_GRAPH) in earlier.files,
-        cascade=formats.cascade or SMALL_GRAPH in earlier.graphs,
-        max_drop=earlier.max_drop if formats.max_drop is None else formats.max_drop,
-    )
+def _with_graphs(bundle: Bundle, run: Run, model: Method, plan: Plan) -> Bundle:
+    """With the planned files written, and its float files verified."""
+    held_out, formats = plan.held_out, plan.formats
+    sources = {MAIN_GRAPH: _Source(model, model.deploy(), held_out)}
+    if paired := model.deploy_pair():
+        sources[PAIR_GRAPH] = _Source(model, paired, held_out, ("image", "partner"))
+    if SMALL_GRAPH in plan.variants:
+        small = load_first_stage(run, model)
+        pixels = np.stack([shrink(photo, small.backbone.size) for photo in held_out.pixels])
+        sources[SMALL_GRAPH] = _Source(small, small.deploy(), held_out._replace(pixels=pixels))
+
+    folder, earlier = bundle.folder, bundle.manifest
+    graphs, files = dict(earlier.graphs), dict(earlier.files)
+    for name, source in sources.items():
+        variants = plan.variants[name]
+        if new := [v for v in variants if v.file in plan.written and v.name != "bf16"]:
+            graphs[name] = _write_graph(folder, source, new, variants)
+            files |= {variant.file: sha256(folder / variant.file) for variant in new}
+    bundle = Bundle(folder, earlier.model_copy(update={"graphs": graphs, "files": files}))
+    for name, source in sources.items():
+        reference = reference_for(source.model, name, source.photos)
+        records = verify_graph(
+            bundle, name, reference, plan.written, formats.tensorrt, formats.torch
+        )
+        bundle = Bundle(folder, bundle.manifest.with_records(records))
+        # In an earlier graph, bf16 would change the answers of those who asked for nothing.
+        if name not in earlier.graphs:
+            bundle = verify_on_openvino(bundle, name, reference)
+    return bundle
 
 
-def _write_graph(
-    folder: Path, name: str, source: _Source, photos: Pixels, formats: Formats
-) -> Graph:
+def _write_graph(folder: Path, source: _Source, new: list[Variant], listed: list[Variant]) -> Graph:
+    photos = source.photos.pixels
     size = photos.shape[1]
     example = example_inputs(len(source.inputs), size)
     fp32 = in_fp32(FromPixels(source.model.normalise, source.deployed), example)
     outputs = {output: tuple(values.shape[1:]) for output, values in fp32(*example).items()}
-    variants: list[Variant] = []
-
-    def add(variant: Variant) -> Path:
+    int8_paths = {}
+    for variant in new:
         logger.info("Writing %s", variant.file)
-        variants.append(variant)
-        return folder / variant.file
-
-    path = add(Variant(name="fp32", file=f"{name}.onnx"))
-    write_onnx(trace(fp32, example), source.inputs, list(outputs), path)
-    if formats.fp16 or formats.torch:
-        path = add(Variant(name="fp16", file=f"{name}.fp16.onnx"))
-        write_onnx(trace(in_fp16(fp32), example), source.inputs, list(outputs), path)
-    if formats.int8 and is_quantised(name):
-        forms = {"cpu": ("cpu", "openvino")} | (
-            {"tensorrt": ("tensorrt",)} if formats.tensorrt else {}
-        )
-        paths = {}
-        for form, runtimes in forms.items():
-            here = tuple(r for r in runtimes if not unavailable(r, RuntimeOptions()))
-            file = _INT8_FILES[form].format(name)
-            paths[form] = add(Variant(name="int8", file=file, runtimes=here))
-        write_int8(fp32, list(outputs), photos, paths)
-    return Graph(inputs=source.inputs, outputs=outputs, variants=tuple(variants), size=size)
+        if variant.name == "int8":
+            int8_paths["tensorrt" if "tensorrt" in variant.runtimes else "cpu"] = (
+                folder / variant.file
+            )
+        else:
+            module = in_fp16(fp32) if variant.name == "fp16" else fp32
+            write_onnx(trace(module, example), source.inputs, list(outputs), folder / variant.file)
+    if int8_paths:
+        write_int8(fp32, list(outputs), photos, int8_paths)
+    return Graph(inputs=source.inputs, outputs=outputs, variants=tuple(listed), size=size)

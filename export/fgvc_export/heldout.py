@@ -36,10 +36,12 @@ class HeldOut(NamedTuple):
     surely_unseen: bool = True
 
 
-def held_out_photos(config: RunConfig, own: PhotoSet, data: Path | None) -> HeldOut:
-    """Generated images stand in for an imported run's, unless `data` names some."""
+def held_out_photos(
+    config: RunConfig, own: PhotoSet, data: Path | None, required: bool = True
+) -> HeldOut:
+    """Generated images stand in for an imported run's, and for lost ones that are not required."""
     found = find_photos(data) if data else None
-    photos = _find(config, own, found)
+    photos = _find(config, own, found, required)
     if not (first := photos.photos[:MOST_PHOTOS]):
         return HeldOut(probe_images(_GENERATED, config.size, config.size), None, photos)
     pixels = [decode(photos.source(photo), config.preprocessing.frame).pixels for photo in first]
@@ -75,16 +77,18 @@ def held_out_views(config: RunConfig, photos: PhotoSet) -> Iterator[tuple[Pixels
             yield np.stack(views), config.labels.index(photo.label)
 
 
-def _find(config: RunConfig, own: PhotoSet, found: PhotoSet | None) -> PhotoSet:
+def _find(config: RunConfig, own: PhotoSet, found: PhotoSet | None, required: bool) -> PhotoSet:
     """The run's validation photos or, if `found` holds others, those outside its test split."""
     validation = own.holding(own.split("val")).spread(MOST_VIEWS)
     if found is None:
-        if not _all_present(validation):
+        if _all_present(validation):
+            return validation
+        if required:
             raise DataError(
                 f"The run's held-out photos are gone from {own.root}, or changed. Name their "
                 "new folder, or other labelled photos, with --data DIR."
             )
-        return validation
+        return own.holding([])
     moved = found.holding(validation.photos)
     if moved.photos and _all_present(moved):
         return moved

@@ -1,15 +1,16 @@
 """Running each written file beside the training model."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fgvc.agreement import Outputs, agreeing_share, decided_rows, require_agreement
+from fgvc.agreement import Outputs, Rerun, agreeing_share, decided_rows, require_agreement
 from fgvc.bundle import Bundle
 from fgvc.colour import Pixels
 from fgvc.errors import FgvcError
@@ -27,17 +28,18 @@ _BATCH = 8
 _OPTIONS = RuntimeOptions(max_batch=_BATCH)
 # The GPU runtimes that start in seconds, and the one that all others check themselves against.
 FLOAT_RUNTIMES = ("torch", "cuda", "cpu")
+_OF_ANOTHER_RUN = "The bundle's FILE is not this run's model: {}. Choose another --out."
 
 
 class Reference(NamedTuple):
     inputs: Sequence[Pixels]  # one batch for each input of a graph
     labels: NDArray[np.int64] | None
     outputs: Outputs
+    rerun: Rerun | None
 
 
 def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
-    """In full FP32: on a GPU, convolutions would otherwise round to TF32."""
-    device, parts = choose_device().place, []
+    device = choose_device().place
     deployed = model.to(device).deploy().eval()
 
     def single(images: torch.Tensor) -> Tensors:
@@ -49,29 +51,54 @@ def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
     inputs = [photos.pixels]
     if graph == PAIR_GRAPH:
         forward, inputs = model.forward_pair, [photos.pixels, np.roll(photos.pixels, 1, axis=0)]
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for start in range(0, len(photos.pixels), _BATCH):
-            batch = (torch.from_numpy(pixels[start : start + _BATCH]) for pixels in inputs)
-            outputs = forward(*(model.normalise(pixels.to(device)) for pixels in batch))
-            parts.append({name: values.cpu().numpy() for name, values in outputs.items()})
-    return Reference(inputs, photos.labels, concatenate(parts))
+
+    def run(network: Callable[..., Tensors], rows: slice) -> Outputs:
+        batch = (torch.from_numpy(pixels[rows]).to(device) for pixels in inputs)
+        # In full FP32: on a GPU, convolutions would otherwise round to TF32.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            outputs = network(*map(model.normalise, batch))
+        return {name: values.cpu().numpy() for name, values in outputs.items()}
+
+    def rerun(row: int, regions: Outputs) -> Outputs:
+        given = {name: torch.tensor(values, device=device) for name, values in regions.items()}
+        return run(partial(model.forward_at, given=given), slice(row, row + 1))
+
+    starts = range(0, len(photos.pixels), _BATCH)
+    outputs = concatenate([run(forward, slice(start, start + _BATCH)) for start in starts])
+    return Reference(inputs, photos.labels, outputs, rerun if "boxes" in outputs else None)
 
 
 def verify_graph(
-    bundle: Bundle, graph: str, reference: Reference, on_tensorrt: bool, on_torch: bool
+    bundle: Bundle,
+    graph: str,
+    reference: Reference,
+    written: Collection[str],
+    on_tensorrt: bool,
+    on_torch: bool,
 ) -> Iterator[Verification]:
-    """One record for each float file and runtime checked, or a `VerificationError`."""
-    precisions = [v.name for v in bundle.manifest.graphs[graph].variants if v.name != "int8"]
-    for precision in precisions:
+    """Check the float files, or raise. Those `written`, or on a new runtime, get a record.
+
+    The others are checked too, since what is added must be of the same network.
+    """
+    recorded = {(r.variant, r.runtime) for r in bundle.manifest.verifications if r.graph == graph}
+    for precision, file in bundle.variants(graph, "cpu").items():
+        if precision == "int8" or not (bundle.folder / file).is_file():
+            continue
         # On a GPU if there is one, since a CPU does not round FP16 the way a GPU does.
         checks: list[tuple[str | Sequence[str], RuntimeOptions]] = [(FLOAT_RUNTIMES, _OPTIONS)]
         if on_torch and precision == "fp16" and unavailable("torch", _OPTIONS):
             checks.append(("torch", RuntimeOptions(device="cpu")))
         if on_tensorrt and precision == next(choices(bundle, graph, ["tensorrt"]))[1]:
             checks.append(("tensorrt", RuntimeOptions()))
+        complaint = "" if file in written else _OF_ANOTHER_RUN.replace("FILE", file)
         for names, options in checks:
             with closing(open_runtime(bundle, graph, names, precision, options)) as runtime:
-                yield verify_runtime(runtime, reference)
+                record = verify_runtime(runtime, reference, complaint)
+            if file in written or (precision, record.runtime) not in recorded:
+                yield record
+    if on_tensorrt and "int8" in bundle.variants(graph, "tensorrt"):
+        # It is judged with the budget, unless it is an earlier one that only lacks its engine.
+        open_runtime(bundle, graph, "tensorrt", "int8", RuntimeOptions()).close()
 
 
 def verify_on_openvino(bundle: Bundle, graph: str, reference: Reference) -> Bundle:
@@ -93,11 +120,11 @@ def verify_on_openvino(bundle: Bundle, graph: str, reference: Reference) -> Bund
         trial = Bundle(bundle.folder, manifest)
         try:
             with closing(open_runtime(trial, graph, "openvino", precision, RuntimeOptions())) as r:
-                records = (*manifest.verifications, verify_runtime(r, reference, "{}."))
+                record = verify_runtime(r, reference, "{}.")
         except (FgvcError, RuntimeError) as error:
             logger.info("%s is not offered as %s on OpenVINO: %s", file, precision, error)
             break
-        bundle = Bundle(bundle.folder, manifest.model_copy(update={"verifications": records}))
+        bundle = Bundle(bundle.folder, manifest.with_records([record]))
     return bundle
 
 
@@ -114,7 +141,7 @@ def _refusal(runtime: Runtime) -> str:
 
 
 def verify_runtime(runtime: Runtime, against: Reference, complaint: str = "") -> Verification:
-    inputs, labels, reference = against
+    inputs, labels, reference, rerun = against
     file, count = runtime.file, len(inputs[0])
     # A lone image first: a batch axis that tracing froze would show here.
     parts = [slice(0, 1), slice(1, None)][:count]
@@ -124,6 +151,7 @@ def verify_runtime(runtime: Runtime, against: Reference, complaint: str = "") ->
         outputs,
         file.precision,
         complaint or _refusal(runtime),
+        rerun,
     )
     expected, actual = reference["logits"], outputs["logits"]
     correct, before = (logits.argmax(1) == labels for logits in (actual, expected))

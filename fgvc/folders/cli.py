@@ -73,7 +73,7 @@ def classify_command(
     file = ResultFile(out, job, manifest.version, resume) if out else None
     load = partial(
         fgvc.load,
-        bundle.absolute(),
+        bundle.absolute() if ray else bundle,
         runtime=runtime,
         variant=variant,
         cascade=cascade,

@@ -6,9 +6,10 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fgvc.errors import FgvcError
+from fgvc.manifest import Precision
 from fgvc.tables import csv_head
 
 logger = logging.getLogger(__name__)
@@ -21,8 +22,8 @@ _NOT_OURS = "holds a row that this command did not write", "Remove that row"
 
 
 class EarlierRows:
-    """Reading them changes nothing. It sets `columns` to the file's own, and `fragment` to the
-    bytes at its end that a write left unfinished."""
+    """Reading them changes nothing. It sets `columns` to the file's own, `variants` to those
+    that gave its answers, and `fragment` to the bytes at its end that a write left unfinished."""
 
     def __init__(
         self, path: Path, columns: list[str], source: Mapping[str, str], here: str
@@ -30,6 +31,7 @@ class EarlierRows:
         """`source` is what every row must hold, and `here` the folder that this job runs in."""
         self._path, self._source, self._folders = path, source, {here}
         self.columns, self.fragment, self._was_saved_again = columns, b"", False
+        self.variants: set[str] = set()
         self._line, self._lines = 0, list[str]()  # of the row that is being read
 
     def __iter__(self) -> Iterator[Row]:
@@ -43,6 +45,7 @@ class EarlierRows:
         with self._path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as text:
             for row in (self._csv_rows if is_csv else self._json_rows)(self._noted(text)):
                 self._check(row)
+                self._note_variant(row)
                 self._folders.add(row["relative_to"] or "")
                 yield row
 
@@ -98,7 +101,13 @@ class EarlierRows:
             differing = set(header) ^ set(self.columns)
             if "relative_to" in header and any(re.fullmatch(pattern, name) for name in differing):
                 raise self._error(f"has the columns of another {option}", "Give the same options")
-        if wrong := [name for name in self.columns if header.count(name) != 1]:
+        wrong = [name for name in self.columns if header.count(name) != 1]
+        if wrong == ["stage", "variant"]:
+            raise self._error(
+                "has no column for the variant, as an earlier fgvc wrote it",
+                "Add the columns stage and variant, and put its rows' variant in the second",
+            )
+        if wrong:
             cause = f"has other columns: it lacks or repeats {', '.join(wrong)}"
             raise self._error(cause, "Restore its header")
         self.columns = header
@@ -144,6 +153,13 @@ class EarlierRows:
                 raise self._error(cause, f"If it is this model's, write {value} there as text")
             cause = f"comes from the model {name} {row[name]!r}, not {value!r}"
             raise self._error(cause, "Resume with the same bundle and options")
+
+    def _note_variant(self, row: Row) -> None:
+        if row.get("variant") in (known := get_args(Precision)):
+            self.variants.add(row["variant"])
+        elif not row.get("error"):
+            cause = "does not say which variant gave its answer"
+            raise self._error(cause, f"Give it the `variant` {' or '.join(known)}")
 
     def _error(self, cause: str, remedy: str) -> FgvcError:
         return FgvcError(

@@ -34,7 +34,7 @@ class ResultFile:
         self._columns = [*_FIRST_COLUMNS]
         for rank in range(2, job.top_k + 1):
             self._columns += [f"label_{rank}", f"probability_{rank}"]
-        self._columns += ["familiarity", *self._source, "relative_to"]
+        self._columns += ["familiarity", "stage", "variant", *self._source, "relative_to"]
         self._columns += ["overlay"] if job.overlays else []
         self._here = printable(str(Path.cwd()))
 
@@ -64,12 +64,19 @@ class ResultFile:
 
     def add(self, result: Result) -> None:
         path, answer, error, overlay = result
+        if answer and self._variants and answer.variant not in self._variants:
+            kept = " or ".join(sorted(self._variants))
+            raise FgvcError(
+                f"{self._path} holds answers of the variant {kept}, and this job's are in "
+                f"{answer.variant}. Add --variant {kept}, or choose another --out."
+            )
         row: dict[str, Any] = dict.fromkeys(_FIRST_COLUMNS)
         row |= {"path": path, "error": error, **self._source}
         # So that a job which goes on from another folder still knows which files are meant.
         row["relative_to"] = None if Path(path).is_absolute() else self._here
         row |= {"overlay": overlay} if overlay else {}
         if answer and self._is_csv:
+            row |= {"stage": answer.stage, "variant": answer.variant}
             for rank, prediction in enumerate(answer.predictions, 1):
                 suffix = f"_{rank}" if rank > 1 else ""
                 row[f"label{suffix}"] = prediction.label
@@ -98,7 +105,7 @@ class ResultFile:
         """The key of each row. Then the file is ended so that the next row can follow."""
         earlier = EarlierRows(self._path, self._columns, self._source, self._here)
         yield from (self._key(row["relative_to"] or "", row["path"]) for row in earlier)
-        self._columns = earlier.columns
+        self._columns, self._variants = earlier.columns, earlier.variants
         end = self._file.seek(0, os.SEEK_END) - len(earlier.fragment)
         self._file.truncate(end)
         if not end:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fgvc.agreement import makes_choices, require_agreement
+from fgvc.agreement import Outputs, require_agreement
 from fgvc.probes import probe_images
 from fgvc.runtimes.base import Runtime, RuntimeOptions, concatenate
 from fgvc.runtimes.cpu import CpuRuntime
+from fgvc.runtimes.regions import GraphAtRegions
 
 # Odd, so that at every batch size the probes fall on different rows.
 _PROBES = 5
@@ -27,21 +28,27 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
     probes = [probe_images(_PROBES, size, size, seed) for seed in range(len(file.graph.inputs))]
     if file.precision == "int8":
         # Export has judged what quantising costs. Left to check: that the engine computes the file.
-        reference, yardstick = CpuRuntime(file, RuntimeOptions()).run(*probes), "the CPU's result"
-        reference = {k: v for k, v in reference.items() if k == "logits" or makes_choices([k])}
+        source, yardstick, spared = file, "the CPU's result", {"embedding", "heatmap"}
     else:
-        fp32 = file.bundle.graph_file(file.graph_name, "cpu", "fp32")
-        reference, yardstick = CpuRuntime(fp32, RuntimeOptions()).run(*probes), "the FP32 graph"
+        source = file.bundle.graph_file(file.graph_name, "cpu", "fp32")
+        yardstick, spared = "the FP32 graph", set()
+    reference = CpuRuntime(source, RuntimeOptions()).run(*probes)
 
     order = np.arange(sum(batch_sizes) + _PROBES) % _PROBES
     batches = np.split(order, np.cumsum(batch_sizes))
     parts = [
         runtime.run(*([images[row] for row in batch] for images in probes)) for batch in batches
     ]
+    at_regions = GraphAtRegions(source)
+
+    def rerun(row: int, regions: Outputs) -> Outputs:
+        return at_regions.run([images[order[row], None] for images in probes], regions)
+
     require_agreement(
-        {name: values[order] for name, values in reference.items()},
+        {name: values[order] for name, values in reference.items() if name not in spared},
         concatenate(parts),
         file.precision,
         f"{file.path.name} as {runtime} disagrees with {yardstick}: {{}}. "
         "It will not be used. Choose another runtime or variant.",
+        rerun if "boxes" in reference else None,
     )

@@ -61,8 +61,8 @@ def test_five_photos_a_class_serve_as_both_the_means_and_the_threshold():
     assert 0.02 < np.mean(flagged) < 0.08
 
     sure = {"logits": np.float32([4, 0, 0, 0, 0, 0]), "embedding": -np.ones(64, np.float32)}
-    assert Stage("small", "small", judge, 1).read(sure, None) is None
-    assert Stage("full", "model", judge).read(sure, None).unknown
+    assert Stage("small", "small", judge, "fp32", 1).read(sure, None) is None
+    assert Stage("full", "model", judge, "fp32").read(sure, None).unknown
 
 
 def test_a_model_that_has_learnt_knows_its_birds_from_other_images(learned_run, birds, tmp_path):
@@ -115,6 +115,8 @@ def test_an_imported_run_is_calibrated_only_on_photos_that_it_cannot_have_learnt
     shutil.copy(learned_run.weights_file, run.weights_file)
     out = tmp_path / "bundle"
     assert not export(run, out, Formats(), birds).manifest.calibrations  # It has train/ and test/.
+    with pytest.raises(fgvc.FgvcError, match=r"--int8.*probably trained on"):
+        export(run, out, Formats(int8=True, max_drop=100), birds)
 
     shutil.copytree(
         birds / "test",
@@ -125,4 +127,4 @@ def test_an_imported_run_is_calibrated_only_on_photos_that_it_cannot_have_learnt
     assert manifest.calibrations
     assert not manifest.detects_unknown
     with pytest.raises(fgvc.FgvcError, match="would lose its calibration"):
-        export(run, out, Formats(fp16=True))
+        export(run, out, Formats(), birds)

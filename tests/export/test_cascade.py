@@ -148,7 +148,10 @@ def test_the_manifest_records_the_cascade_in_each_variant(cascade):
 
 def test_a_first_stage_that_knows_nothing_is_refused(learned_run, tmp_path, monkeypatch):
     def ignorant(_, teacher):
-        return FirstStage(teacher).eval().requires_grad_(False)
+        # Not a random head: on this trained backbone, one in twelve tells some classes apart.
+        small = FirstStage(teacher).eval().requires_grad_(False)
+        small.head.load_state_dict({k: v.roll(1, 0) for k, v in teacher.head.state_dict().items()})
+        return small
 
     monkeypatch.setattr("fgvc_export.exporting.load_first_stage", ignorant)
     with pytest.raises(fgvc.VerificationError, match="saves nothing"):

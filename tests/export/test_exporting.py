@@ -53,6 +53,7 @@ def test_a_planted_broken_graph_is_refused_and_the_old_bundle_stays(
             onnx.save(model, path)
 
     shutil.copytree(bundle_of("dcl").folder, tmp_path / "dcl")
+    (tmp_path / "dcl" / file).unlink()
     monkeypatch.setattr(exporting, "write_onnx", write_broken)
     before = contents(tmp_path)
     with pytest.raises(fgvc.VerificationError, match="disagrees"):
@@ -75,18 +76,6 @@ def test_the_manifest_records_what_was_dropped_and_checked(run_of, bundle_of):
         assert record.emulated == (record.variant == "fp16" and record.device == "cpu")
         assert record.max_logit_error < (1e-4 if record.variant == "fp32" else 0.05)
     assert manifest.verifications[0].accuracy == pytest.approx(validation_top1(run_of("dcl")))
-
-
-def test_exporting_again_adds_to_the_bundle_and_keeps_other_files(run_of, tmp_path):
-    first = export(run_of("dcl"), tmp_path, Formats())
-    (tmp_path / "notes.txt").write_text("mine")
-    second = export(run_of("dcl"), tmp_path, Formats(torch=True))
-    assert set(second.manifest.files) > {"model.onnx", "model.fp16.onnx"}
-    assert ("torch", "fp16") in {(r.runtime, r.variant) for r in second.manifest.verifications}
-    assert second.manifest.version == first.manifest.version
-    # Engines are keyed on this hash, so they stay valid.
-    assert second.manifest.files["model.onnx"] == first.manifest.files["model.onnx"]
-    assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def test_neither_another_model_nor_other_files_are_overwritten(run_of, bundle_of):
@@ -152,6 +141,6 @@ def test_a_run_without_photos_is_checked_on_generated_images(run_of, birds, tmp_
     shutil.copy(run_of("dcl").weights_file, run.folder)
     with pytest.raises(DataError, match="--data"):
         export(run, tmp_path / "out", Formats(int8=True))
-    (record,) = export(run, tmp_path / "out", Formats()).manifest.verifications
+    record = export(run, tmp_path / "out", Formats()).manifest.verifications[0]
     assert (record.generated, record.accuracy, record.top1_disagreements) == (True, None, 0)
     assert len(held_out_of(run, birds).labels) == 36

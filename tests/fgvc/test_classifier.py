@@ -73,7 +73,8 @@ def test_boxes_are_in_pixels_of_the_photo_and_stay_inside_it(classifier):
         np.zeros((100, 300, 3), np.uint8), Preprocessing(size=16, crop_fraction=0.8).frame
     )
     row = {"logits": np.zeros(3), "boxes": np.array([[0, 0.25, 0.5, 1], [-9, -9, 9, 9]])}
-    regions = answer("name", manifest, Reading("full", row, picture, 1, None), 1, False).regions
+    reading = Reading("full", row, picture, 1, None, "fp32")
+    regions = answer("name", manifest, reading, 1, False).regions
     assert [region.box for region in regions] == [(110, 30, 150, 90), (0, 0, 300, 100)]
 
 

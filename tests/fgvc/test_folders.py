@@ -191,6 +191,8 @@ def test_a_file_that_cannot_be_resumed_is_told_why(bundle, here):
         (saved_again([row | {"label": "Émeu"} for row in rows], "cp1252"), "line 2 is not UTF-8"),
         (saved_again([row | {"label_4": ""} for row in rows]), "another --top-k"),
         (saved_again(rows).replace(b"familiarity", b"f"), "lacks or repeats familiarity"),
+        (saved_again([row | {"variant": ""} for row in rows]), "which variant"),
+        (saved_again(rows).replace(b"stage,variant,", b""), "an earlier fgvc"),
         (saved_again(rows) + b"\r\nTotal,7\r\n", "did not write"),
         (saved_again(rows) + b"\r\nTotal,7", "not a whole row"),
         (saved_again(rows[1:4]).replace(b"\r\n", b'\r\n"', 1), "quotes"),
@@ -199,6 +201,19 @@ def test_a_file_that_cannot_be_resumed_is_told_why(bundle, here):
         with pytest.raises(fgvc.FgvcError, match=cause):
             classify_command(bundle, [here], out, resume=True)
         assert out.read_bytes() == content
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.jsonl"])
+def test_rows_name_their_variant_and_resuming_mixes_in_no_other(bundle, here, name):
+    out = here / name
+    classify_command(bundle, [here / "a", here / "broken.jpg"], out, variant="fp16")
+    before = out.read_bytes()
+    with pytest.raises(fgvc.FgvcError, match="Add --variant fp16"):
+        classify_command(bundle, [here], out, resume=True, variant="fp32")
+    assert out.read_bytes() == before
+    classify_command(bundle, [here], out, resume=True, variant="fp16")
+    rows = rows_of(out) if "csv" in name else map(json.loads, out.read_text().splitlines())
+    assert [(r["variant"], r["stage"]) for r in rows if r["label"]] == [("fp16", "full")] * 6
 
 
 def test_an_overlay_is_never_replaced(bundle, bundle_of, here):

@@ -44,6 +44,20 @@ def test_a_new_export_of_a_run_names_the_same_classes(stored):
     assert [a.label for a in again] == [a["predictions"][0]["label"] for a in answers.values()]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ARCHIVES[2:3], indirect=True, ids=lambda path: path.name)
+def test_adding_to_a_calibrated_bundle_keeps_its_files_and_answers(stored):
+    out, photos = stored / "bundle", sorted(stored.glob("photos/*/*"))
+    before = {path: path.read_bytes() for path in out.iterdir() if path.suffix != ".json"}
+    answers = fgvc.load(out, device="cpu").classify(photos)
+    (out / "model.fp16.onnx").unlink()
+    del before[out / "model.fp16.onnx"]
+    export(Run.open(stored / "run"), out, Formats(fp16=True))
+    assert before == {path: path.read_bytes() for path in before}
+    assert fgvc.load(out, device="cpu").classify(photos) == answers
+    assert fgvc.load(out, runtime="cpu", variant="fp16").classify(photos[0]).variant == "fp16"
+
+
 @pytest.mark.parametrize("stored", ARCHIVES[:2], indirect=True, ids=lambda path: path.name)
 def test_an_unfinished_run_goes_on_with_its_own_settings(stored):
     request = TrainingRequest("dcl", stored / "photos", stored / "unfinished", resume=True)

@@ -65,6 +65,7 @@ class InferenceResponse(BaseModel):
     model_name: str
     model_version: str
     id: str
+    parameters: dict[str, str]
     outputs: list[Output]
 
 

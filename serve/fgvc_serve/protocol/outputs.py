@@ -75,6 +75,7 @@ def respond(
         model_name=model.card.name,
         model_version=model.card.version,
         id=request.id or "",
+        parameters={"variant": model.card.variant},
         outputs=outputs,
     )
     head = response.model_dump_json(exclude_none=True).encode()

@@ -61,7 +61,7 @@ def test_answers_overlays_downloads_and_the_curl_line(page, odd_bundle, photos, 
     first, second = rows(page)
     assert (first["path"], first["label"].lstrip("'")) == (f"'{photo.name}", expected.label)
     assert (first["model"], first["version"]) == ("odd", expected.version)
-    assert first["variant"] == expected.model_dump().get("variant", "")
+    assert first["variant"] == expected.variant
     assert "not an image" in second["error"]
     assert json.loads(downloaded(page, "JSON").read_text())["results"][0]["size"] == [320, 240]
 

@@ -109,6 +109,13 @@ class Method(nn.Module, ABC):
         """A name for each row of the output `boxes`: x1, y1, x2, y2 in 0..1 over the input."""
         return ()
 
+    def forward_at(self, images: Tensor, given: Tensors) -> Tensors:
+        """For a method with regions: `forward`, but looking where the outputs `given` say.
+
+        Its `boxes` stay those that it would have chosen itself.
+        """
+        raise NotImplementedError
+
     def batches(self, labels: Sequence[int], random: np.random.Generator) -> list[list[int]]:
         """One epoch, as indices into `labels`. Every epoch has the same number of batches."""
         size = min(self.config.recipe.batch_size, len(labels))

@@ -156,6 +156,15 @@ class DeepLac(Method):
             "unaligned_logits": self._combined(unaligned),
         }
 
+    def forward_at(self, images: Tensor, given: Tensors) -> Tensors:
+        boxes, poses = self.localiser(images), Poses(*given["poses"].split([2, 1, 1], dim=-1))
+        vectors = [self.pooled(images), *self._part_vectors(images, poses)]
+        return {
+            "logits": self._combined(vectors),
+            "embedding": self.fusion.embed(vectors),
+            **region_outputs(boxes, *align(self.search, images, boxes)),
+        }
+
     def deploy(self) -> nn.Module:
         return DeployedLac(self.backbone, self.localiser, self.search, self.readers, self.fusion)
 

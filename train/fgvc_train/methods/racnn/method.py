@@ -16,7 +16,7 @@ from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from fgvc_train.methods.fusion import FusionHead
 from fgvc_train.methods.plain import activation_map
-from fgvc_train.methods.racnn.network import Closeup, Scales, ZoomingClassifier, look
+from fgvc_train.methods.racnn.network import Closeup, Scales, ZoomingClassifier, look, squares_of
 from fgvc_train.methods.racnn.proposal import MIN_HALF_SIDE, ProposalNet
 from fgvc_train.methods.racnn.zoom import Gradient, Zoom
 from fgvc_train.recipe import Recipe
@@ -176,7 +176,12 @@ class RaCnn(Method):
         self._let_vote(0)
 
     def forward(self, images: Tensor) -> Tensors:
-        scales = self._look(images)
+        return self._outputs(self._look(images))
+
+    def forward_at(self, images: Tensor, given: Tensors) -> Tensors:
+        return self._outputs(look(images, self.backbone, self.closeups, squares_of(given["boxes"])))
+
+    def _outputs(self, scales: Scales) -> Tensors:
         own, embedding = self._logits(scales), self.fusion.embed(scales.vectors)
         votes = own[: int(self.voting_scales)]
         logits = torch.stack(votes).mean(0) if votes else self.fusion(embedding)

@@ -60,12 +60,24 @@ class ZoomingClassifier(nn.Module):
         }
 
 
-def look(images: Tensor, backbone: Backbone, closeups: Sequence[Closeup]) -> Scales:
+def squares_of(boxes: Tensor) -> list[Tensor]:
+    """The inverse of `Scales.boxes`."""
+    corner, side = boxes[..., :2], boxes[..., 2:3] - boxes[..., :1]
+    centre = (corner + boxes[..., 2:]) / 2
+    first = torch.cat([centre[:, 0], side[:, 0] / 2], dim=1)
+    second = torch.cat([centre[:, 1] - corner[:, 0], side[:, 1] / 2], dim=1)
+    return [first, second / side[:, 0].clamp_min(1e-6)]
+
+
+def look(
+    images: Tensor, backbone: Backbone, closeups: Sequence[Closeup], at: Sequence[Tensor] = ()
+) -> Scales:
+    """`at` gives squares to zoom in on, in place of those that are proposed."""
     features = backbone(images)
     scales = Scales(features, [backbone.pool(features)], [])
-    for closeup in closeups:
+    for number, closeup in enumerate(closeups):
         squares = closeup.proposal(features.map)
-        images = closeup.zoom(images, squares)
+        images = closeup.zoom(images, at[number] if at else squares)
         features = closeup.backbone(images)
         scales.squares.append(squares)
         scales.vectors.append(closeup.backbone.pool(features))
