@@ -126,9 +126,13 @@ def test_the_server_routes_as_python_does(cascade, flags):
         files = [("file", photo.read_bytes()) for photo in photos]
         results = client.post("/classify/batch", files=files).json()["results"]
         (card,) = client.get("/models").json()["models"]
+        tensor = {"name": "image", "datatype": "UINT8", "shape": [1, SIZE, SIZE, 3]}
+        request = {"inputs": [tensor | {"data": [0] * SIZE * SIZE * 3}]}
+        inferred = client.post("/v2/models/racnn/infer", json=request).json()
+    assert inferred["parameters"] == {"variant": "fp32"}
     assert (card["cascade_threshold"] is not None) == on
     for result, answer in zip(results, expected, strict=True):
-        assert result["stage"] == answer.stage
+        assert (result["stage"], result["variant"]) == (answer.stage, "fp32")
         assert result["predictions"][0]["probability"] == pytest.approx(answer.probability, 1e-4)
 
 

@@ -206,7 +206,7 @@ def test_a_file_that_cannot_be_resumed_is_told_why(bundle, here):
 @pytest.mark.parametrize("name", ["results.csv", "results.jsonl"])
 def test_rows_name_their_variant_and_resuming_mixes_in_no_other(bundle, here, name):
     out = here / name
-    classify_command(bundle, [here / "a", here / "broken.jpg"], out, variant="fp16")
+    classify_command(bundle, [here / "a/b", here / "broken.jpg"], out, variant="fp16")
     before = out.read_bytes()
     with pytest.raises(fgvc.FgvcError, match="Add --variant fp16"):
         classify_command(bundle, [here], out, resume=True, variant="fp32")
