@@ -126,9 +126,13 @@ def test_the_server_routes_as_python_does(cascade, flags):
         files = [("file", photo.read_bytes()) for photo in photos]
         results = client.post("/classify/batch", files=files).json()["results"]
         (card,) = client.get("/models").json()["models"]
+        tensor = {"name": "image", "datatype": "UINT8", "shape": [1, SIZE, SIZE, 3]}
+        request = {"inputs": [tensor | {"data": [0] * SIZE * SIZE * 3}]}
+        inferred = client.post("/v2/models/racnn/infer", json=request).json()
+    assert inferred["parameters"] == {"variant": "fp32"}
     assert (card["cascade_threshold"] is not None) == on
     for result, answer in zip(results, expected, strict=True):
-        assert result["stage"] == answer.stage
+        assert (result["stage"], result["variant"]) == (answer.stage, "fp32")
         assert result["predictions"][0]["probability"] == pytest.approx(answer.probability, 1e-4)
 
 
@@ -148,7 +152,10 @@ def test_the_manifest_records_the_cascade_in_each_variant(cascade):
 
 def test_a_first_stage_that_knows_nothing_is_refused(learned_run, tmp_path, monkeypatch):
     def ignorant(_, teacher):
-        return FirstStage(teacher).eval().requires_grad_(False)
+        # Not a random head: on this trained backbone, one in twelve tells some classes apart.
+        small = FirstStage(teacher).eval().requires_grad_(False)
+        small.head.load_state_dict({k: v.roll(1, 0) for k, v in teacher.head.state_dict().items()})
+        return small
 
     monkeypatch.setattr("fgvc_export.exporting.load_first_stage", ignorant)
     with pytest.raises(fgvc.VerificationError, match="saves nothing"):
