@@ -153,7 +153,7 @@ def _refuse(bundle: Bundle, graph: str, names: Sequence[str], variant: str) -> N
         raise FgvcError(f"The {runtime} has no variant '{variant}'. Use auto, {', '.join(known)}.")
     present = dict.fromkeys(precision for _, precision in choices(bundle, graph, names))
     how = {
-        "bf16": "on a CPU with bf16, where export adds it if the model bears it",
+        "bf16": "to a new --out on a CPU with bf16, which adds it if the model bears it",
         "int8": "with --int8 --tensorrt" if names[0] == "tensorrt" else "with --int8",
     }.get(variant, f"with --{variant}")
     raise BundleError(
