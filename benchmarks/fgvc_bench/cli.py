@@ -45,7 +45,9 @@ def overhead(
     size: AnySize = None,
     runtime: Runtimes = None,
     batch: Batches = None,
-    seconds: Annotated[float, Option(min=0.1, max=3600, help="At most, for each row.")] = 180,
+    seconds: Annotated[
+        float, Option(min=0.1, max=3600, help="The most for a row; on a CPU, of CPU time.")
+    ] = 240,
     out: Reports = REPORTS,
 ) -> None:
     """Test DCL's claim that it costs nothing at inference."""

@@ -144,9 +144,10 @@ def compare_time(
 
 def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple[Ratios, int]:
     size = rivals.dcl.manifest.preprocessing.size
-    images, deadline = probe_images(batch, size, size), time.monotonic() + seconds
     bundles = [*rivals._asdict().items(), ("itself", rivals.baseline)]
     clock = time.perf_counter if target.on_gpu else time.process_time
+    # By the same clock, so that a busy machine takes longer rather than measures less.
+    images, deadline = probe_images(batch, size, size), clock() + seconds
     estimates = {role: list[float]() for role in Ratios._fields}
     # Where its weights land in memory shifts a model's time for as long as it stays loaded. More
     # calls would never average that out, so the load is the unit that is repeated.
@@ -163,5 +164,5 @@ def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple
         if (loads := len(estimates["dcl"])) >= _FEWEST_LOADS:
             ratios = Ratios(*map(Ratio.of, estimates.values()))
             # By width alone: stopping at a welcome verdict would make that verdict likelier.
-            if all(r.high / r.low < 1 + _NARROW for r in ratios[:2]) or time.monotonic() > deadline:
+            if all(r.high / r.low < 1 + _NARROW for r in ratios[:2]) or clock() > deadline:
                 return ratios, loads
