@@ -1,4 +1,4 @@
-"""The memory for decoding: threads share a part of the process's, and a large image goes alone."""
+"""The memory that this process may use, and how its decoding threads share it."""
 
 import ctypes
 import mmap
@@ -7,33 +7,32 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from math import inf
-from pathlib import Path
+
+import psutil
 
 from fgvc.machine import memory_quota
 
 # Of all the process's memory. The rest is for the model, and for what the allocator keeps.
-_SHARE = 1 / 4
+_FOR_DECODING = 1 / 4
 # An image that needs less neither waits nor counts.
 _SMALL_BYTES = 2**23
 _M_ARENA_MAX = -8
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self._total = int(min(memory_quota(), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE))
-        self._shared = _SHARE * min(self._total, _ulimit())
+class Budget:
+    """Bytes that threads hold in the order in which they ask. One that needs more goes alone."""
+
+    def __init__(self, size: float) -> None:
+        self._size = size
+        self.reset()
+
+    def reset(self) -> None:
         self._taken, self._line, self._freed = 0, threading.Lock(), threading.Condition()
 
     @contextmanager
     def holding(self, size: int) -> Iterator[None]:
         with self._line, self._freed:  # The line keeps small images from passing a large one.
-            self._freed.wait_for(lambda: not self._taken or self._taken + size <= self._shared)
-            if _resident() + size > self._total / 2:
-                _call_glibc("malloc_trim", 0)  # Each thread keeps some of what it has freed.
-                # Beyond a container's memory no allocation fails: the system ends the process.
-                if size > (free := max(0, self._total - _resident())):
-                    raise MemoryError(f"it may take {size >> 20:,} MiB, of {free >> 20:,} free")
+            self._freed.wait_for(lambda: not self._taken or self._taken + size <= self._size)
             self._taken += size
         try:
             yield
@@ -43,11 +42,16 @@ class _Budget:
                 self._freed.notify()
 
 
+def spare_memory(share: float = 1) -> float:
+    """The bytes that this process may still take, if `share` of the machine's are its own."""
+    used = psutil.Process().memory_info()
+    below_ulimits = (limit - getattr(used, name) for name, limit in _ulimits().items())
+    return float(min([share * _total() - used.rss, *below_ulimits]))
+
+
 def reserved(size: int) -> AbstractContextManager[None]:
     """Waits until there is room for so many bytes. Raises `MemoryError` if there never will be."""
-    if size < _SMALL_BYTES or sys.platform != "linux":
-        return nullcontext()
-    return _budget.holding(size)
+    return nullcontext() if size < _SMALL_BYTES or sys.platform != "linux" else _reserved(size)
 
 
 def can_allocate(size: int) -> bool:
@@ -59,17 +63,34 @@ def can_allocate(size: int) -> bool:
     return True
 
 
-def _ulimit() -> float:
-    import resource
+@contextmanager
+def _reserved(size: int) -> Iterator[None]:
+    with _budget.holding(size):
+        if _resident() + size > _memory / 2:
+            _call_glibc("malloc_trim", 0)  # Each thread keeps some of what it has freed.
+            # Beyond a container's memory no allocation fails: the system ends the process.
+            if size > (free := max(0, _memory - _resident())):
+                raise MemoryError(f"it may take {size >> 20:,} MiB, of {free >> 20:,} free")
+        yield
 
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=inf)
+
+def _total() -> int:
+    return int(min(psutil.virtual_memory().total, memory_quota()))
+
+
+def _ulimits() -> dict[str, int]:
+    """Those that are set, by psutil's name for what each counts."""
+    if sys.platform != "linux":
+        return {}
+    kinds = {"data": psutil.RLIMIT_DATA, "vms": psutil.RLIMIT_AS}
+    limits = {name: psutil.Process().rlimit(kind)[0] for name, kind in kinds.items()}
+    return {name: limit for name, limit in limits.items() if limit != psutil.RLIM_INFINITY}
 
 
 def _resident() -> int:
     """Without the pages of files, which the system can take back."""
-    _, resident, of_files = Path("/proc/self/statm").read_text().split()[:3]
-    return (int(resident) - int(of_files)) * mmap.PAGESIZE
+    used = psutil.Process().memory_info()
+    return int(used.rss - used.shared)
 
 
 def _call_glibc(name: str, *arguments: int) -> None:
@@ -78,9 +99,10 @@ def _call_glibc(name: str, *arguments: int) -> None:
 
 
 if sys.platform == "linux":
-    _budget = _Budget()
+    _memory = _total()
+    _budget = Budget(_FOR_DECODING * min([_memory, *_ulimits().values()]))
     # The threads that hold it are not in a forked process.
-    os.register_at_fork(after_in_child=_budget.__init__)  # type: ignore[misc]
-    if _ulimit() < inf:
+    os.register_at_fork(after_in_child=_budget.reset)
+    if _ulimits():
         # Otherwise each thread reserves 64 MiB or more, which counts as if it were in use.
         _call_glibc("mallopt", _M_ARENA_MAX, 1)

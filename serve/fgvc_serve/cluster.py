@@ -14,11 +14,12 @@ from fgvc.classifier import Classifier
 from fgvc.cluster import Share, connected
 from fgvc.errors import FgvcError
 from fgvc.machine import usable_cores
+from fgvc.memory import spare_memory
 from fgvc_serve.app import create_app
 from fgvc_serve.hosting import Host
 from fgvc_serve.listening import KEEP_ALIVE_SECONDS, bind, url_of
 from fgvc_serve.logs import start_logging
-from fgvc_serve.memory import fitted, spare_memory
+from fgvc_serve.memory import fitted
 from fgvc_serve.metrics import exposition, side_by_side
 from fgvc_serve.problems import RequestError, overloaded
 from fgvc_serve.server import announce

@@ -7,15 +7,15 @@ up the rest.
 
 import asyncio
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
 from fgvc.formats import too_many_pixels
 from fgvc.images import Guard
+from fgvc.memory import Budget
 from fgvc_serve.problems import RequestError
 from fgvc_serve.settings import MIB, ORDINARY_BYTES, Limits
 
@@ -26,24 +26,6 @@ Lock = Callable[[], AbstractContextManager[object]]
 
 class _LargeError(Exception):
     pass
-
-
-class _Room:
-    """Bytes that threads take in the order in which they ask."""
-
-    def __init__(self, size: int) -> None:
-        self._free, self._line, self._freed = size, threading.Lock(), threading.Condition()
-
-    def take(self, size: int) -> None:
-        with self._line, self._freed:
-            while self._free < size:
-                self._freed.wait()
-            self._free -= size
-
-    def give(self, size: int) -> None:
-        with self._freed:
-            self._free += size
-            self._freed.notify()
 
 
 @contextmanager
@@ -60,7 +42,7 @@ class Decoder:
     def __init__(self, threads: int, limits: Limits, lane: Lock = nullcontext) -> None:
         """`lane` is a lock that other workers share, if there are any."""
         self.threads, self._limits, self._lane = threads, limits, lane
-        self._room = _Room(limits.max_decoding)
+        self._budget = Budget(limits.max_decoding)
         self._ordinary = ThreadPoolExecutor(threads, "fgvc-decode")
         self._large = ThreadPoolExecutor(1, "fgvc-decode-large")
 
@@ -70,25 +52,22 @@ class Decoder:
         return await _on(self._large, partial(work, None), self._lane) if result is None else result
 
     def _if_ordinary(self, work: Callable[[Guard], T]) -> T | None:
-        limits, taken = self._limits, 0
+        limits, held = self._limits, ExitStack()
 
         def guard(pixels: int, memory: int) -> None:
-            nonlocal taken
             if pixels > limits.max_pixels:
                 raise too_many_pixels(limits.max_pixels)
             if memory > limits.max_image_memory:
                 raise _too_large_to_decode(memory, limits.max_image_memory)
             if memory > min(ORDINARY_BYTES, limits.max_decoding):
                 raise _LargeError
-            self._room.take(memory)
-            taken += memory
+            held.enter_context(self._budget.holding(memory))
 
         try:
-            return work(guard)
+            with held:
+                return work(guard)
         except _LargeError:
             return None
-        finally:
-            self._room.give(taken)
 
 
 def _too_large_to_decode(memory: int, limit: int) -> RequestError:

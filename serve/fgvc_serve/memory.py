@@ -1,13 +1,9 @@
 """The limits that fit the memory which the server may use."""
 
 import logging
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
-import psutil
-
-from fgvc.machine import memory_quota
 from fgvc_serve.hosting import Hosted
 from fgvc_serve.settings import FORM_OVERHEAD, MIB, ORDINARY_BYTES, Limits
 
@@ -20,18 +16,6 @@ _FOR_REQUESTS = 0.75
 _LEAST = 64 * MIB
 # Of the memory for requests. The other half is for one large image.
 _FOR_UPLOADS, _FOR_DECODING, _FOR_QUEUE = 0.2, 0.2, 0.1
-
-
-def spare_memory(share: float = 1) -> float:
-    """The bytes that this process may still take, if `share` of the machine's are its own."""
-    process = psutil.Process()
-    used = process.memory_info()
-    spare = share * min(psutil.virtual_memory().total, memory_quota()) - used.rss
-    if sys.platform == "linux":
-        for kind, counted in (psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                spare = min(spare, limit - counted)
-    return float(spare)
 
 
 def fitted(

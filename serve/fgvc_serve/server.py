@@ -10,10 +10,11 @@ from functools import partial
 from math import ceil
 
 from fgvc.machine import usable_cores
+from fgvc.memory import spare_memory
 from fgvc_serve.hosting import Host, Loader
 from fgvc_serve.listening import bind, create_server, run_loop, url_of
 from fgvc_serve.logs import start_logging
-from fgvc_serve.memory import fitted, spare_memory
+from fgvc_serve.memory import fitted
 from fgvc_serve.service import Service
 from fgvc_serve.settings import MIB, Settings
 from fgvc_serve.workers import Supervisor
