@@ -22,9 +22,9 @@ def load_pixels(image: Image.Image, file: BinaryIO | None) -> None:
     image.load()
 
 
-def flatten(image: Image.Image, reduction: int = 1) -> Pixels:
+def flatten(image: Image.Image, file: BinaryIO | None = None, reduction: int = 1) -> Pixels:
     """[H,W,3], shrunk by a whole factor. RGB values stay in the image's own colour space."""
-    levels = grey_levels(image) if image.mode.startswith("I") else None
+    levels = grey_levels(image, file) if image.mode.startswith("I") else None
     if reduction == 1 and image.width * image.height <= STRIP_PIXELS:
         return np.asarray(_as_rgb(image, levels))
     width, height = (-(-side // reduction) for side in image.size)

@@ -1,11 +1,14 @@
 """Samples of more than 8 bits as 8-bit ones.
 
-Cameras and microscopes store 10, 12 or 14 bits in 16 without scaling them, and their files do not
-say so. The depth is therefore the least of those that holds an image's highest value.
+Cameras and microscopes store 10, 12 or 14 bits in 16 without scaling them, and their files seldom
+say so. The depth is therefore the least of those that holds an image's highest value, and any
+highest value that its file states.
 """
 
+import re
 import sys
 from collections.abc import Iterator
+from numbers import Real
 from typing import BinaryIO
 
 import numpy as np
@@ -17,6 +20,11 @@ STRIP_PIXELS = 2**20
 _DEPTHS = (8, 10, 12, 14, 16)
 # Of 16-bit colour, Pillow keeps each sample's high byte. Told the other order, it keeps the low.
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+# PNG's chunks that say what the values mean. With sBIT, too, they are scaled to all 16 bits.
+_FULL_RANGE = re.compile(rb"\0\0\0[\1-\4](sBIT|sRGB|cICP)")
+_HEADER_BYTES = 2**16
+_HIGHEST_TAGS = ExifTags.Base.MaxSampleValue, ExifTags.Base.SMaxSampleValue
+_OME_BITS = re.compile(r'<Pixels [^<>]*SignificantBits="(\d\d?)"')
 
 
 def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, int, int, int]]:
@@ -26,7 +34,7 @@ def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, int, in
         yield 0, top, image.width, min(top + rows, image.height)
 
 
-def grey_levels(image: Image.Image) -> NDArray[np.uint8]:
+def grey_levels(image: Image.Image, file: BinaryIO | None) -> NDArray[np.uint8]:
     """For an image of mode I, each value's 8 bits. Pillow's own conversion would clip them."""
     tags = getattr(image, "tag_v2", {})
     parts = (np.asarray(image.crop(box)) for box in strips(image))
@@ -34,7 +42,7 @@ def grey_levels(image: Image.Image) -> NDArray[np.uint8]:
     if min(lows) < 0 or max(highs) >= 2**16:
         raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
     is_packed = tags.get(ExifTags.Base.BitsPerSample) == (12,)
-    depth = 12 if is_packed else _depth(image, max(highs))
+    depth = 12 if is_packed else _depth(image, file, max(highs))
     levels = (np.arange(2**depth) >> (depth - 8)).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # White is zero.
         levels = ~levels
@@ -57,7 +65,7 @@ def load_deep_colour(image: Image.Image, file: BinaryIO | None) -> None:
     image.load()
     colours = zip(image.getbands(), image.getextrema(), strict=True)
     highest = max(extremes[1] for band, extremes in colours if band != "A")  # type: ignore[index]
-    if (depth := _depth(image, highest << 8 | 0xFF)) == 16:
+    if (depth := _depth(image, file, highest << 8 | 0xFF)) == 16:
         return
     if not file or is_planar or not raw_mode.startswith(("RGB;", "RGBA;", "RGBX;")):
         if not highest:  # Black on a transparent ground
@@ -77,10 +85,21 @@ def load_deep_colour(image: Image.Image, file: BinaryIO | None) -> None:
     image.info.pop("transparency", None)
 
 
-def _depth(image: Image.Image, highest: int) -> int:
+def _depth(image: Image.Image, file: BinaryIO | None, highest: int) -> int:
     # A profile says what the values mean, and HEIF's decoder has scaled them.
     if image.info.get("icc_profile") or image.format == "HEIF":
         return 16
+    if file and image.format == "PNG":
+        file.seek(0)
+        if _FULL_RANGE.search(file.read(_HEADER_BYTES).partition(b"IDAT")[0]):
+            return 16
+    tags = getattr(image, "tag_v2", {})
+    stated = [value for tag in _HIGHEST_TAGS for value in np.ravel(tags.get(tag, 0))]
+    if bits := _OME_BITS.search(str(tags.get(ExifTags.Base.ImageDescription))):
+        stated.append(2 ** int(bits[1]) - 1)
+    highest = max(
+        [highest, *(value for value in stated if isinstance(value, Real) and value < 2**16)]
+    )
     return next(depth for depth in _DEPTHS if highest < 2**depth)
 
 

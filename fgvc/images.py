@@ -1,6 +1,5 @@
 """The one path from an image to pixels, for training, export, the library and the server."""
 
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import BinaryIO, NamedTuple, cast
@@ -13,7 +12,7 @@ from fgvc.colour import Pixels, flatten, load_pixels
 from fgvc.depth import has_deep_colour
 from fgvc.formats import DECODER_FAULTS, FORMATS, JPEG_FORMATS, ImageSource, opened
 from fgvc.framing import Frame
-from fgvc.jpeg import decode_jpeg
+from fgvc.jpeg import decode_jpeg, held_bytes
 from fgvc.memory import reserved
 from fgvc.spaces import to_srgb
 
@@ -33,8 +32,6 @@ _TRANSPOSED = (5, 6, 7, 8)
 _COPIES_BYTES = 10
 # From this size on, an image of any format shrinks by a whole factor before it is resized.
 _LARGE_PIXELS = 4_000_000
-# The start of a scan of one or two components, which in a colour image is one of several.
-_PARTIAL_SCAN = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02)")
 
 
 class Picture(NamedTuple):
@@ -86,13 +83,7 @@ def _read_jpeg(image: Image.Image, file: BinaryIO, framing: Framing, guard: Guar
     file.seek(0)
     content = file.read()
     count = width * height
-    # A file of several scans is held whole, as coefficients, however far it shrinks. Only in a
-    # large image is that worth a search.
-    streams = count > 4 * _LARGE_PIXELS and not (
-        image.info.get("progressive") or (image.mode != "L" and _PARTIAL_SCAN.search(content))
-    )
-    held = 0 if streams else FORMATS["JPEG"] * count
-    guard(count, held + _COPIES_BYTES * count // reduction**2)
+    guard(count, held_bytes(image, content) + _COPIES_BYTES * count // reduction**2)
     pixels = decode_jpeg(image, content, reduction)
     return Picture(_upright(pixels, orientation), frame, width, height)
 
@@ -109,7 +100,7 @@ def _read_other(
     load_pixels(image, file)
     orientation, width, height = _orientation(image)
     frame = framing(width, height)
-    pixels = flatten(image, _reduction(count, frame.spare_detail))
+    pixels = flatten(image, file, _reduction(count, frame.spare_detail))
     return Picture(_upright(pixels, orientation), frame, width, height)
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import product
 from math import ceil
+from operator import mul
 
 import simplejpeg
 from PIL import Image
@@ -37,6 +38,27 @@ def decode_jpeg(image: Image.Image, content: bytes, reduction: int) -> Pixels:
         image = Image.open(io.BytesIO(_ended(content, image.mode)), formats=["JPEG"])
     image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
     return flatten(image)
+
+
+def held_bytes(image: Image.Image, content: bytes) -> int:
+    """A file of several scans is held whole, as 16-bit coefficients, however far it shrinks."""
+    _, across, down, _ = zip(*image.layer, strict=True)  # type: ignore[attr-defined]
+    if not image.info.get("progressive") and _first_scans_components(content) == len(across):
+        return 0
+    samples = sum(map(mul, across, down)) / (max(across) * max(down))  # for each pixel
+    return int(2 * samples * image.width * image.height)
+
+
+def _first_scans_components(content: bytes) -> int:
+    position = len(_START)
+    for _ in range(_MOST_SEGMENTS):
+        if not (marker := _MARKER.search(content, position)):
+            break
+        start = marker.end()
+        if marker[0][1] == _SCAN:
+            return int.from_bytes(content[start + 2 : start + 3])
+        position = start + int.from_bytes(content[start : start + 2])
+    return 0
 
 
 def _ended(content: bytes, mode: str) -> bytes:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from fgvc import ImageError
 from fgvc.framing import Frame, Preprocessing
@@ -235,6 +235,31 @@ def test_the_depth_is_that_of_the_whole_image_unless_a_profile_gives_it():
     assert pixels(encoded(values))[[0, -1], 0, 0].tolist() == [62, 255]
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     assert pixels(encoded(values, icc_profile=srgb)).max() == 15
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("name", [b"sBIT", b"sRGB", b"cICP"])
+def test_a_dark_png_that_states_its_range_stays_dark(name, channels):
+    content = cv2.imencode(".png", np.full((4, 4, channels), 4000, np.uint16))[1].tobytes()
+    body = name + {b"sBIT": b"\x0c" * channels, b"sRGB": b"\0", b"cICP": b"\1\x0d\0\1"}[name]
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    assert pixels(content).max() == 250
+    assert pixels(content[:33] + chunk + content[33:]).max() == 15
+
+
+@pytest.mark.parametrize(
+    ("tags", "level"),
+    [
+        ({}, 250),
+        ({ExifTags.Base.MaxSampleValue: 65535}, 3),
+        ({ExifTags.Base.MaxSampleValue: 4095}, 62),
+        ({ExifTags.Base.MaxSampleValue: 1}, 250),
+        ({ExifTags.Base.SMaxSampleValue: 16383.0}, 15),
+        ({ExifTags.Base.ImageDescription: '<OME><Pixels ID="0" SignificantBits="12">'}, 62),
+    ],
+)
+def test_a_dark_tiff_that_states_its_range_stays_dark(tags, level):
+    assert pixels(encoded(np.full((4, 4), 1000, np.uint16), "TIFF", tiffinfo=tags)).max() == level
 
 
 def test_fewer_bits_that_cannot_be_scaled_are_refused():

@@ -1,10 +1,16 @@
 """Good photos in little memory. Each case has a process of its own, and limits only that."""
 
+import io
 import subprocess
 import sys
 
 import pytest
 from PIL import Image
+
+from fgvc.framing import Preprocessing
+from fgvc.images import decode
+from fgvc.jpeg import held_bytes
+from tests.support import encoded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
 
@@ -20,6 +26,35 @@ def output_of(program, *arguments):
     result = subprocess.run(words, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("options", "bytes_per_pixel"),
+    [({}, 0), ({"progressive": True}, 3), ({"progressive": True, "subsampling": "4:4:4"}, 6)],
+)
+def test_a_jpeg_asks_for_the_memory_that_it_takes(tmp_path, options, bytes_per_pixel):
+    """Phones append a grey gain map, whose scan is not one of the photo's."""
+    gain_map = encoded(Image.new("L", (8, 8)), "JPEG")
+    content = encoded(Image.new("RGB", (4000, 3000), "teal"), "JPEG", **options) + gain_map
+    asked = []
+    decode(content, Preprocessing(size=32).frame, lambda count, size: asked.append(size / count))
+    assert asked == [pytest.approx(bytes_per_pixel, abs=0.2)]
+    (photo := tmp_path / "photo.jpg").write_bytes(content)
+    program = """
+from fgvc.framing import Preprocessing
+from fgvc.images import decode
+before = status("VmHWM")
+decode(sys.argv[1], Preprocessing(size=32).frame)
+print(status("VmHWM") - before)
+"""
+    assert int(*output_of(program, photo)) < asked[0] * 12e6 + 2**24
+
+
+def test_a_jpeg_with_a_scan_for_each_component_is_held_whole():
+    content = encoded(Image.new("RGB", (40, 30)), "JPEG", subsampling="4:4:4")
+    partial = content.replace(b"\xff\xda\0\x0c\x03", b"\xff\xda\0\x0c\x01")
+    header = Image.open(io.BytesIO(content))
+    assert [held_bytes(header, file) for file in (content, partial)] == [0, 6 * 40 * 30]
 
 
 def test_a_decoder_that_runs_out_of_memory_does_not_blame_the_image(tmp_path):
