@@ -1,6 +1,7 @@
 """Every method on one backbone and one budget, scored through the server."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 import fgvc
 from fgvc.bundle import Bundle
+from fgvc.errors import FgvcError
 from fgvc.files import sha256, write_record
 from fgvc.probes import probe_images
 from fgvc_bench.report import Chart, Section
@@ -31,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 YARDSTICK = "baseline"
 _TIMING_SECONDS = 20
+_SCORES_FILE = "scores.json"
 
 Times = Mapping[tuple[str, str], NDArray[np.float64]]  # by method and variant
 
@@ -46,12 +49,13 @@ class Budget(NamedTuple):
 def compare_methods(names: Sequence[str] | None, budget: Budget, folder: Path) -> list[Section]:
     """Whatever an earlier call finished in `folder` is kept."""
     methods = list(dict.fromkeys([YARDSTICK, *map(method_name, names or METHODS)]))
+    earlier = {method: _stored_scores(folder / method / _SCORES_FILE) for method in methods}
     if not find_photos(budget.data).split("test"):
         raise DataError(f"{budget.data} has no test photos. Put class folders in train/ and test/.")
     bundles, scores = {}, {}
     for method in methods:
         logger.info("\n== %s ==", method)
-        bundles[method], scores[method] = _finish(method, budget, folder / method)
+        bundles[method], scores[method] = _finish(method, budget, folder / method, earlier[method])
 
     times = _time(bundles, budget.size)
     sections = [_overview(budget, bundles, scores, times), _variants(scores, times)]
@@ -83,20 +87,34 @@ def compare_methods(names: Sequence[str] | None, budget: Budget, folder: Path) -
     return [section for section in sections if section.rows]
 
 
-def _finish(method: str, budget: Budget, folder: Path) -> tuple[Bundle, Scores]:
+def _stored_scores(file: Path) -> Scores | None:
+    if not os.path.lexists(file):
+        return None
+    try:
+        return Scores.model_validate_json(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise FgvcError(
+            f"{file} does not hold this command's scores, so it is not replaced. Move it away, or "
+            "choose another --out."
+        ) from error
+
+
+def _finish(
+    method: str, budget: Budget, folder: Path, scores: Scores | None
+) -> tuple[Bundle, Scores]:
     data, backbone, size, epochs, weights = budget
     changes = {"epochs": epochs}
     request = TrainingRequest(
         method, data, folder / "run", backbone, size, weights, changes=changes, resume=True
     )
-    run, out, stored = train(request), folder / "bundle", folder / "scores.json"
-    if stored.is_file() and out.is_dir():
-        bundle, scores = Bundle.open(out), Scores.model_validate_json(stored.read_bytes())
+    run, out = train(request), folder / "bundle"
+    if scores and out.is_dir():
+        bundle = Bundle.open(out)
         if scores.weights_sha256 == bundle.manifest.weights_sha256 == sha256(run.weights_file):
             return bundle, scores
     # No budget: the table is to show what INT8 costs, however much that is.
     bundle = export(run, out, Formats(fp16=float_variant() == "fp16", int8=True, max_drop=100))
-    write_record(stored, scores := score(run, bundle))
+    write_record(folder / _SCORES_FILE, scores := score(run, bundle))
     return bundle, scores
 
 

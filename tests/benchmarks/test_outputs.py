@@ -5,6 +5,7 @@ import pytest
 from fgvc import FgvcError
 from fgvc_bench.evaluation.cli import eval_command
 from fgvc_bench.evaluation.results import FILES
+from fgvc_bench.methods import Budget, compare_methods
 from fgvc_bench.page import write_page
 from fgvc_bench.report import publish
 from fgvc_train.run_folder import Stage, claim
@@ -45,6 +46,15 @@ def test_benchmarks_replace_only_their_own_reports(tmp_path):
     with pytest.raises(FgvcError, match=r"report\.html"):
         write_page(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_comparing_methods_stops_before_it_trains_any(birds, tmp_path):
+    (folder := tmp_path / "dcl").mkdir()
+    (folder / "scores.json").write_text('{"mine": 1}')
+    with pytest.raises(FgvcError, match=r"scores\.json does not hold"):
+        compare_methods(["dcl"], Budget(birds, "resnet18", 32, 1, "none"), tmp_path)
+    assert [*tmp_path.iterdir()] == [folder]
+    assert contents(folder) == {"scores.json": b'{"mine": 1}'}
 
 
 @pytest.mark.parametrize("name", [".photo.jpg.partial", ".lock", "skipped.csv"])
