@@ -70,6 +70,6 @@ def read_versioned(path: Path, kind: type[R], failure: type[FgvcError]) -> R:
                 f"to {newest}. Upgrade fgvc."
             )
         return kind.model_validate(fields)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = invalid_fields(error) if isinstance(error, ValidationError) else repr(error)
         raise failure(f"{path} is damaged ({cause}). Restore it from a copy.") from error

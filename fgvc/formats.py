@@ -143,9 +143,10 @@ def _open(file: BinaryIO) -> Image.Image:
             if re.match(pattern, start):
                 message = f"The content is not an image, but {mistake}."
                 raise ImageError(message, "not_an_image") from error
+        text = "" if re.search(rb"[\0-\x08\x0e-\x1f]", start) else "text, and "
         raise ImageError(
-            "The content is not an image in a supported format. Use JPEG, PNG, WebP, HEIC, AVIF, "
-            "TIFF, BMP or GIF.",
+            f"The content is {text}not an image in a supported format. Use JPEG, PNG, WebP, HEIC, "
+            "AVIF, TIFF, BMP or GIF.",
             "not_an_image",
         ) from error
     if image.format == "AVIF":

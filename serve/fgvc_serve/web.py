@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from fgvc.framing import Frame
 from fgvc.images import Guard, decode
+from fgvc_serve.queries import NO_QUERY
 from fgvc_serve.service import Service
 from fgvc_serve.visits import Visit
 
@@ -34,7 +35,7 @@ def add_page(app: FastAPI, service: Service) -> None:
         headers = {"Content-Security-Policy": _POLICY} | _REVALIDATE
         return FileResponse(_FILES / "index.html", headers=headers)
 
-    @app.post("/preview", include_in_schema=False)
+    @app.post("/preview", dependencies=NO_QUERY, include_in_schema=False)
     async def preview(request: Request) -> Response:
         """The upload as a JPEG, turned and coloured as the models see it."""
         with Visit(service, request, None) as visit:

@@ -110,6 +110,7 @@ def test_a_changed_file_is_refused(copy):
         (lambda manifest: manifest["files"].update({"../model.onnx": "0"}), "damaged"),
         (lambda manifest: manifest["files"].pop("model.onnx"), "has no hash"),
         (lambda manifest: manifest.clear(), "damaged"),
+        (lambda manifest: manifest.update(format_version=3, graphs=[]), "damaged"),
         (lambda manifest: manifest.update(labels=["a", "b", "a"]), "'a' stands more than once"),
     ],
 )

@@ -151,7 +151,8 @@ def test_bad_input_names_its_fault(source, code):
         (b"https://example.org/bird.jpg", "a URL"),
         (b64encode(encoded(PHOTO, "JPEG")), "Base64"),
         (b64encode(encoded(PHOTO)), "Base64"),
-        (b"Notes on bird.jpg\n", "supported format"),
+        (b"Notes on bird.jpg\n", "is text, and not an image"),
+        (b"8BPS\0\1", "is not an image in a supported format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

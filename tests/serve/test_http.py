@@ -107,6 +107,7 @@ REFUSALS = [
     ("/classify?topk=1", {"content": b"x"}, 422, "bad_query"),
     ("/classify?model=dcl&model=racnn", {"content": b"x"}, 422, "bad_query"),
     ("/embed?top_k=1", {"content": b"x"}, 422, "bad_query"),
+    ("/preview?model=racnn", {"content": b"x"}, 422, "bad_query"),
     ("/reload?name=dcl", {}, 422, "bad_query"),
     ("/v2/models/dcl/infer?top_k=1", {}, 422, "bad_query"),
     ("/v2/repository/models/dcl/load?model=racnn", {}, 422, "bad_query"),

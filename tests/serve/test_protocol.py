@@ -136,6 +136,7 @@ def test_a_raw_request_gives_every_output_as_binary_data(client, http, uploads):
         np.testing.assert_array_equal(result.as_numpy("logits"), expected.as_numpy("logits"))
     short = http.post(INFER, content=pixels.tobytes()[1:], headers={HEADER_LENGTH: "0"})
     assert f"{pixels.size} UINT8" in short.json()["error"]
+    assert http.post(INFER, headers={HEADER_LENGTH: "0"}).json()["code"] == "empty_image"
 
 
 def test_parameters_that_would_have_no_effect_are_refused(client):

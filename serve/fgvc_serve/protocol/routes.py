@@ -134,7 +134,7 @@ def add_protocol(app: FastAPI, service: Service) -> None:
             async with visit.admitted(1, None) as model:
                 parse = (
                     partial(inputs.parse, body, length, service.limits)
-                    if length or not body
+                    if length or HEADER_LENGTH not in request.headers
                     else partial(
                         inputs.parse_raw, body, model.card.preprocessing.size, service.limits
                     )
