@@ -8,7 +8,6 @@ highest value that its file states.
 import re
 import sys
 from collections.abc import Iterator
-from numbers import Real
 from typing import BinaryIO
 
 import numpy as np
@@ -94,13 +93,12 @@ def _depth(image: Image.Image, file: BinaryIO | None, highest: int) -> int:
         if _FULL_RANGE.search(file.read(_HEADER_BYTES).partition(b"IDAT")[0]):
             return 16
     tags = getattr(image, "tag_v2", {})
-    stated = [value for tag in _HIGHEST_TAGS for value in np.ravel(tags.get(tag, 0))]
+    stated = [value for tag in _HIGHEST_TAGS for value in np.ravel(tags.get(tag, 0)).tolist()]
     if bits := _OME_BITS.search(str(tags.get(ExifTags.Base.ImageDescription))):
         stated.append(2 ** int(bits[1]) - 1)
-    highest = max(
-        [highest, *(value for value in stated if isinstance(value, Real) and value < 2**16)]
-    )
-    return next(depth for depth in _DEPTHS if highest < 2**depth)
+    usable = (value for value in stated if isinstance(value, int | float) and value < 2**16)
+    most = max([highest, *usable])
+    return next(depth for depth in _DEPTHS if most < 2**depth)
 
 
 def _raw_mode(arguments: object) -> str:

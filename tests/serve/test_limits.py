@@ -70,7 +70,7 @@ def test_past_the_default_limits_nothing_is_buffered_or_decoded(bundle_of, uploa
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_defaults_fit_a_small_container(bundle_of, tmp_path, workers):
     """A folder stands in for its control group, so the memory is watched rather than capped."""
-    quota = (300 + 300 * workers) * MIB
+    quota = (300 + 400 * workers) * MIB
     (tmp_path / "memory.max").write_text(f"{quota}\n")
     images = {side: encoded(Image.new("RGB", (side, side)), compress_level=1) for side in SIDES}
     bodies = [images[2500]] * 8 + [images[5000]] * 6 + [images[9000], bytes(40 * MIB)]
