@@ -25,7 +25,10 @@ class PairResults(BaseModel):
 class Embedding(BaseModel):
     model: str
     version: str
-    embedding: list[float] = Field(description="Of unit length. Compare within one version only.")
+    variant: str
+    embedding: list[float] = Field(
+        description="Of unit length. Compare within one version and variant."
+    )
 
 
 def add_image_routes(app: FastAPI, service: Service) -> None:
@@ -91,7 +94,9 @@ def add_image_routes(app: FastAPI, service: Service) -> None:
             async with visit.admitted(1, query.timeout) as model:
                 vector = (await model.read(content, model.route.full_only)).embedding.tolist()
         card = model.card
-        return json_response(Embedding(model=card.name, version=card.version, embedding=vector))
+        return json_response(
+            Embedding(model=card.name, version=card.version, variant=card.variant, embedding=vector)
+        )
 
 
 def _require_pairs(model: ServedModel) -> None:

@@ -264,8 +264,9 @@ def test_explaining_and_embedding_give_the_librarys_results(client, uploads, bun
     classifier = library(bundle_of("dcl"))
     served = client.post("/classify?explain=true", content=uploads[0]).json()
     assert_same(served, classifier.classify(uploads[0], explain=True))
-    vector = client.post("/embed", files=files(uploads[0])).json()["embedding"]
-    assert vector == pytest.approx(classifier.embed(uploads[0]).tolist(), abs=1e-6)
+    embedded = client.post("/embed", files=files(uploads[0])).json()
+    assert embedded["variant"] == classifier.runtime.file.precision
+    assert embedded["embedding"] == pytest.approx(classifier.embed(uploads[0]).tolist(), abs=1e-6)
 
 
 @pytest.mark.parametrize("agent", ["Mozilla/5.0", "any"])

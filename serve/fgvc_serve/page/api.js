@@ -36,7 +36,7 @@ export function request(model, files) {
       const body = await json(await call(route, form, signal));
       signal.throwIfAborted();
       const answers = body.results ?? [body];
-      if (answers[0].version === model.version) return answers;
+      if (answers[0].version === model.version && answers[0].variant === model.variant) return answers;
       throw new Failure("Another version of the model answered.", "model_changed");
     },
     curl: [
