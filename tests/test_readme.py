@@ -8,11 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import BACKBONE, on_loopback_alone, photos_in
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_from_photos_to_an_answer_over_http(birds, tmp_path):
     """Only the model is made small. The namespace leaves port 8000 free."""
     _, *blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)

@@ -55,6 +55,7 @@ def test_latency_stands_beside_eager(run_of, bundle_of):
     assert rows[1]["Speed / eager"] == pytest.approx(rows[0]["p50 ms"] / rows[1]["p50 ms"])
 
 
+@pytest.mark.slow
 def test_load_drives_a_real_server_without_failures(bundle_of, birds):
     saturated, paced = measure_load(bundle_of("dcl"), "cpu", uploads_from(birds), [1], 0.6, 1)
     (row,) = saturated.rows
@@ -66,6 +67,7 @@ def test_load_drives_a_real_server_without_failures(bundle_of, birds):
     assert row["% of the slower"] == pytest.approx(100 * row["Requests/s"] / ceiling)
 
 
+@pytest.mark.slow
 def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path, monkeypatch):
     monkeypatch.setattr("fgvc_bench.methods._TIMING_SECONDS", 0.1)
     budget = Budget(birds, BACKBONE, 64, 1, "none")
@@ -116,6 +118,7 @@ def test_the_gpu_benchmark_names_what_is_missing(tmp_path):
         prove_gpu(tmp_path, BACKBONE, 64, 1)
 
 
+@pytest.mark.slow
 def test_a_stand_in_that_waits_is_fed_and_called_a_stand_in(bundle_of, birds):
     section = measure_feeding(bundle_of("dcl"), uploads_from(birds), [2], 0.3)
     assert section.notes[0].startswith("No GPU ran.")
@@ -156,6 +159,7 @@ def test_training_races_a_plain_loop_and_scanning_is_timed(tmp_path, monkeypatch
     assert row["Files"] == len(list(tmp_path.glob("many/*/*.jpg"))) == 200
 
 
+@pytest.mark.slow
 def test_the_stress_benchmarks_count_what_they_claim(tmp_path):
     tiny = free_bundle(tmp_path / "tiny", 32)
     with process_pool(1) as pool:

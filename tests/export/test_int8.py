@@ -24,7 +24,12 @@ from fgvc_export.writers import example_inputs
 from fgvc_train.methods import METHODS
 from tests.support import FAMILIES, SIZE, build, disturb, held_out_of
 
-DISTINCT = [name for name in METHODS if name != "baseline"]  # It ships DCL's graph.
+# The baseline ships DCL's graph.
+DISTINCT = [
+    pytest.param(name, marks=() if name == "dcl" else pytest.mark.slow)
+    for name in METHODS
+    if name != "baseline"
+]
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +95,7 @@ def test_weights_have_seven_bits_so_that_no_cpu_saturates(method, int8_of):
 
 
 @pytest.mark.parametrize("backbone", FAMILIES)
+@pytest.mark.slow
 def test_each_family_quantises_in_both_forms_and_tensorrts_is_symmetric(backbone, tmp_path):
     model, pixels = disturb(build("baseline", backbone)), probe_images(8, SIZE, SIZE)
     module = in_fp32(FromPixels(model.normalise, model.deploy()), example_inputs(1, SIZE))
@@ -115,6 +121,7 @@ def test_tensorrt_serves_the_symmetric_file(learned_run, tmp_path):
         assert classifier.runtime.file.path.name == "model.int8-symmetric.onnx"
 
 
+@pytest.mark.slow
 def test_a_paired_graph_stays_in_float(int8_of):
     classifier = fgvc.load(int8_of("pci").folder, runtime="cpu", variant="int8")
     assert classifier.runtimes["pair"].file.precision == "fp32"

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from fgvc_bench.serving import running_server
 
 CHECKS = (
@@ -11,6 +13,7 @@ CHECKS = (
 )
 
 
+@pytest.mark.slow
 def test_no_generated_request_gets_a_server_error_or_an_undocumented_answer(bundle_of, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(
         '[parameters]\n"path.name" = "pci"\n'

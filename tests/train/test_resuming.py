@@ -57,6 +57,7 @@ def train_until_killed(request, delay):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_after_kill_9(method, birds, run_of, tmp_path):
     request, delays = tiny_request(method, birds, tmp_path, resume=True), random.Random(0)
     for longest in 0.01, 0.1, 0.3:

@@ -39,6 +39,7 @@ def launched(birds, tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_both_processes_end_with_the_same_model_and_only_the_first_writes(method, launched):
     own = weights_of(launched / "kept" / method)
     torch.testing.assert_close(own, weights_of(launched / "0" / method), atol=0, rtol=0)
@@ -46,6 +47,7 @@ def test_both_processes_end_with_the_same_model_and_only_the_first_writes(method
 
 
 @pytest.mark.parametrize("method", COMPARED)
+@pytest.mark.slow
 def test_two_processes_learn_what_one_does_in_two_passes(method, launched, birds, tmp_path):
     """Batch norms' running statistics differ, so methods with frozen phases cannot be compared."""
     run = training.train(replace(request_for(method, birds, tmp_path), accumulate=2))
@@ -56,6 +58,7 @@ def test_two_processes_learn_what_one_does_in_two_passes(method, launched, birds
     assert any((w - start[name]).abs().max() > 1e-2 for name, w in alone.named_parameters())
 
 
+@pytest.mark.slow
 def test_a_first_stage_is_taught_too(launched):
     assert weights_of(launched / "0/baseline/small").keys() > {"head.weight"}
 
