@@ -1,8 +1,9 @@
 """OpenVINO on the CPU, in FP32, bf16 or INT8."""
 
 import sys
+import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
 from math import ceil
@@ -15,12 +16,15 @@ from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
 from fgvc.errors import RuntimeUnavailableError
 from fgvc.machine import usable_cores
-from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, require_cpu
+from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate, require_cpu
 from fgvc.runtimes.startup import check_against_fp32
 
 _CONVERTER = "openvino.tools.ovc"
 # Images that are spread over the cores in turn. One image cannot keep very many cores busy.
 _MOST_SPREAD = 4
+# The bindings set up some calls on first use, with a C++ lock held and Python's let go. Two threads
+# that make such a call at once deadlock, so each runtime first makes all of them under this lock.
+_FIRST_CALLS = threading.Lock()
 
 
 def import_openvino() -> Any:
@@ -72,6 +76,10 @@ class OpenVinoRuntime(Runtime):
         self._idle: SimpleQueue[list[Any]] = SimpleQueue()
         for _ in range(self.concurrency):
             self._idle.put([apart.create_infer_request() for _ in range(self.max_batch)])
+        blank = [np.zeros((1, *file.image_shape), np.uint8)] * len(file.graph.inputs)
+        with _FIRST_CALLS:
+            self._in_turn(blank)
+            self._side_by_side(blank, [apart.create_infer_request()])
         checked = {(v.graph, v.variant, v.runtime) for v in file.bundle.manifest.verifications}
         if file.precision == "fp32" and (file.graph_name, "fp32", self.name) not in checked:
             check_against_fp32(self, [1])
@@ -99,41 +107,39 @@ class OpenVinoRuntime(Runtime):
         return _core().compile_model(model, "CPU", settings)
 
     def _run(self, inputs: Sequence[Images]) -> Outputs:
-        graph, count = self.file.graph, len(inputs[0])
-        outputs = {n: np.empty((count, *shape), np.float32) for n, shape in graph.outputs.items()}
-
-        def fill(request: Any, row: int) -> None:
-            for name, images in zip(graph.inputs, inputs, strict=True):
-                request.get_tensor(name).data[0] = images[row]
-
-        def collect(request: Any, row: int) -> None:
-            for name, values in outputs.items():
-                values[row] = request.get_tensor(name).data[0]
-
         requests = self._idle.get()
         try:
             self._check(inputs)  # It may have been closed while this call waited.
             alone = self._idle.qsize() == self.concurrency - 1
-            if alone and count <= max(1, min(self._cores // 2, _MOST_SPREAD)):
-                for row in range(count):
-                    fill(self._lone, row)
-                    self._lone.infer(share_outputs=True)
-                    collect(self._lone, row)
-            else:
-                for row, request in enumerate(requests[:count]):
-                    fill(request, row)
-                    request.start_async()
-                for row, request in enumerate(requests[:count]):
-                    request.wait()
-                    collect(request, row)
-        except BaseException:  # Ctrl-C too: a request that still runs cannot be filled again.
-            for request in requests:
-                with suppress(RuntimeError):
-                    request.wait()
-            raise
+            if alone and len(inputs[0]) <= max(1, min(self._cores // 2, _MOST_SPREAD)):
+                return self._in_turn(inputs)
+            return self._side_by_side(inputs, requests[: len(inputs[0])])
         finally:
             self._idle.put(requests)
-        return outputs
+
+    def _in_turn(self, inputs: Sequence[Images]) -> Outputs:
+        parts = []
+        for row in range(len(inputs[0])):
+            self._fill(self._lone, inputs, row)
+            self._lone.infer(share_outputs=True)
+            parts.append(self._outputs(self._lone))
+        return concatenate(parts)
+
+    def _side_by_side(self, inputs: Sequence[Images], requests: Sequence[Any]) -> Outputs:
+        # Whatever happens, Ctrl-C too: a request that still runs cannot be filled again.
+        with ExitStack() as started:
+            for row, request in enumerate(requests):
+                self._fill(request, inputs, row)
+                request.start_async()
+                started.callback(request.wait)
+        return concatenate([self._outputs(request) for request in requests])
+
+    def _fill(self, request: Any, inputs: Sequence[Images], row: int) -> None:
+        for name, images in zip(self.file.graph.inputs, inputs, strict=True):
+            request.get_tensor(name).data[0] = images[row]
+
+    def _outputs(self, request: Any) -> Outputs:
+        return {name: request.get_tensor(name).data.copy() for name in self.file.graph.outputs}
 
 
 def runtime_for(options: RuntimeOptions) -> type[Runtime]:

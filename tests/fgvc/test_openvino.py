@@ -108,6 +108,23 @@ def test_an_interrupted_batch_spoils_no_later_one(bundle_of):
             np.testing.assert_array_equal(runtime.run(IMAGES)["logits"], expected)
 
 
+@pytest.mark.slow
+def test_the_first_calls_of_a_process_may_come_from_several_threads(bundle_of):
+    """Without care, about one process in eight deadlocks."""
+    program = f"""
+import fgvc, numpy, sys, threading
+runtime = fgvc.load(sys.argv[1], runtime="openvino").runtime
+images, together = numpy.zeros((2, {SIZE}, {SIZE}, 3), "uint8"), threading.Barrier(2)
+sys.setswitchinterval(1e-6)
+for _ in range(2):
+    threading.Thread(target=lambda: (together.wait(), runtime.run(images))).start()
+"""
+    for _ in range(20):
+        subprocess.run(
+            [sys.executable, "-c", program, bundle_of("dcl").folder], timeout=60, check=True
+        )
+
+
 def test_auto_goes_on_if_the_library_is_broken(bundle_of, monkeypatch):
     monkeypatch.setattr(openvino, "_core", lambda: 1 / 0)
     assert on_cpu(bundle_of("dcl")).name == "cpu"
