@@ -20,7 +20,7 @@ from tests.serve.helpers import assert_same, connect, metric, wait_until
 bundle, photos, folder = map(Path, sys.argv[1:])
 paths = sorted(photos.rglob("*.jpg"))
 uploads = [path.read_bytes() for path in paths]
-expected = fgvc.load(bundle, runtime="cpu").classify(uploads)
+expected = fgvc.load(bundle, device="cpu", threads=1).classify(uploads)
 KEY = {"X-API-Key": "cluster-key"}
 
 

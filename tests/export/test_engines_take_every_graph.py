@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -25,6 +26,7 @@ from fgvc.runtimes.fusion import fused_model
 from fgvc.runtimes.torch.network import Network
 from fgvc_export.int8 import write_int8
 from fgvc_export.modules import FromPixels, in_fp16, in_fp32
+from fgvc_export.verification import reference_for
 from fgvc_export.writers import example_inputs, trace, write_onnx
 from fgvc_train.methods import METHODS
 from tests.support import FAMILIES, SIZE, build, disturb
@@ -82,6 +84,12 @@ def arrays(outputs):
     return {name: values.numpy() for name, values in outputs.items()}
 
 
+def rerun_for(method, family):
+    """What follows a zoom is compared at equal regions, as in export."""
+    photos = SimpleNamespace(pixels=PIXELS[0], labels=None)
+    return reference_for(disturb(build(method, family)), "model", photos).rerun
+
+
 @pytest.mark.parametrize(("method", "family"), CASES)
 def test_tensorrt_builds_an_engine_in_every_precision(method, family, graphs_of, build_engine):
     files = graphs_of(method, family)
@@ -104,6 +112,7 @@ def test_tensorrt_refuses_the_cpus_int8_file(build_engine, tmp_path):
 
 @pytest.mark.parametrize(("method", "family"), CASES)
 def test_the_torch_runtimes_modules_equal_the_model(method, family, graphs_of):
+    rerun = rerun_for(method, family)
     for path, precision, inputs, expected in graphs_of(method, family):
         if precision == "int8":
             continue
@@ -112,7 +121,7 @@ def test_the_torch_runtimes_modules_equal_the_model(method, family, graphs_of):
             images = (torch.from_numpy(pixels[:count]) for pixels in PIXELS[: len(inputs)])
             actual = arrays(network.module_for(count)(*images))
             wanted = {name: values[:count] for name, values in expected.items()}
-            require_agreement(wanted, actual, precision, f"{path.name}: {{}}")
+            require_agreement(wanted, actual, precision, f"{path.name}: {{}}", rerun)
 
 
 @pytest.mark.parametrize(("method", "family"), [c for c in CASES if c.values[1] == "test_vit"])
@@ -129,7 +138,8 @@ def test_a_vits_attention_is_fused_in_every_block_with_equal_results(
         assert "cannot be fused" not in caplog.text
         session = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString())
         outputs = session.run(list(expected), dict(zip(inputs, PIXELS, strict=False)))
-        require_agreement(expected, dict(zip(expected, outputs, strict=True)), precision, "{}")
+        actual = dict(zip(expected, outputs, strict=True))
+        require_agreement(expected, actual, precision, "{}", rerun_for(method, family))
 
 
 def test_attention_in_another_form_is_named_as_slow(tmp_path, caplog):
