@@ -76,7 +76,7 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
         rivals = overhead.make_rivals(Path(scratch), BACKBONE, run.config.size, needed)
         sections = [
             overhead.compare_structure(rivals),
-            overhead.compare_time(rivals, [target], [1], 60),
+            overhead.compare_time(rivals, [target], [1], 180),
         ]
     publish("overhead", sections, folder)
     structure, time = (section.verdict for section in sections)

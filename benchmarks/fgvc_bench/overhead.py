@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 MARGIN = 0.02
 _FEWEST_LOADS = 5
-_SECONDS_PER_LOAD = 2
+# A small model's loads differ by 2 to 3 %, so its time is better spent on more of those.
+_SECONDS_PER_LOAD, _ROUNDS_PER_LOAD = 2, 25
 # An interval this narrow lies within the margin or outside it, unless its ratio is near the edge.
 _NARROW = 0.015
 ROLES = ("dcl", "baseline", "heavier")
@@ -158,7 +159,8 @@ def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple
             for role, bundle in bundles:
                 loaded = fgvc.load(bundle.folder, max_batch=batch, threads=1, **target._asdict())
                 calls[role] = partial(stack.enter_context(loaded).runtime.run, images)
-            times = interleave(calls, min(_SECONDS_PER_LOAD, seconds / _FEWEST_LOADS), clock=clock)
+            span = min(_SECONDS_PER_LOAD, seconds / _FEWEST_LOADS)
+            times = interleave(calls, span, clock=clock, most_rounds=_ROUNDS_PER_LOAD)
         for role, values in estimates.items():
             values.append(float(np.median(np.log(times[role] / times["baseline"]))))
         if (loads := len(estimates["dcl"])) >= _FEWEST_LOADS:

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import TypeVar
 
 import numpy as np
@@ -38,6 +39,7 @@ def interleave(
     seconds: float,
     burst: int = 1,
     clock: Callable[[], float] = time.perf_counter,
+    most_rounds: float = inf,
 ) -> dict[Key, NDArray[np.float64]]:
     """Each call's durations. Each round runs them all, `burst` times each, in a new order."""
     for call in calls.values():
@@ -45,7 +47,7 @@ def interleave(
         call()
     durations: dict[Key, list[float]] = {name: [] for name in calls}
     order, rounds, deadline = list(calls), 0, time.monotonic() + seconds
-    while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
+    while rounds < _FEWEST_ROUNDS or (rounds < most_rounds and time.monotonic() < deadline):
         random.shuffle(order)
         for name in order:
             for _ in range(burst):
