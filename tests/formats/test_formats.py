@@ -1,8 +1,9 @@
 """What earlier formats stored still opens.
 
 Each archive was written by the last fgvc of its format, from random weights and generated images.
-`answers.json` holds what that fgvc answered with no flags. Format 3 changed only bundles, and its
-bundle has every variant that a machine without a GPU could export.
+`answers.json` holds what that fgvc answered: with no flags up to format 3, and then in FP32, since
+bf16 and OpenVINO's INT8 differ between CPUs. Formats 3 and 4 changed only bundles, and those have
+every variant that a machine without a GPU could export.
 """
 
 import json
@@ -28,8 +29,10 @@ def stored(request, tmp_path):
 
 
 def test_a_bundle_answers_as_before(stored):
-    classifier = fgvc.load(stored / "bundle", device="cpu")
-    for path, before in json.loads((stored / "answers.json").read_text()).items():
+    answers = json.loads((stored / "answers.json").read_text())
+    (variant,) = {before.get("variant", "auto") for before in answers.values()}
+    classifier = fgvc.load(stored / "bundle", device="cpu", variant=variant)
+    for path, before in answers.items():
         answer, expected = classifier.classify(stored / path), before["predictions"][0]
         assert (answer.version, answer.label) == (before["version"], expected["label"])
         assert answer.probability == pytest.approx(expected["probability"], abs=1e-4)
