@@ -28,7 +28,6 @@ _BATCH = 8
 _OPTIONS = RuntimeOptions(max_batch=_BATCH)
 # The GPU runtimes that start in seconds, and the one that all others check themselves against.
 FLOAT_RUNTIMES = ("torch", "cuda", "cpu")
-_OF_ANOTHER_RUN = "The bundle's FILE is not this run's model: {}. Choose another --out."
 
 
 class Reference(NamedTuple):
@@ -90,7 +89,8 @@ def verify_graph(
             checks.append(("torch", RuntimeOptions(device="cpu")))
         if on_tensorrt and precision == next(choices(bundle, graph, ["tensorrt"]))[1]:
             checks.append(("tensorrt", RuntimeOptions()))
-        complaint = "" if file in written else _OF_ANOTHER_RUN.replace("FILE", file)
+        of_another_run = f"The bundle's {file} is not this run's model: {{}}. Choose another --out."
+        complaint = "" if file in written else of_another_run
         for names, options in checks:
             with closing(open_runtime(bundle, graph, names, precision, options)) as runtime:
                 record = verify_runtime(runtime, reference, complaint)

@@ -89,9 +89,12 @@ class Runtime(ABC):
         without = f", without {self.lacks}" if self.lacks else ""
         return f"{self.file.precision} on the {self.name} runtime ({self.device}){without}"
 
-    def _check(self, inputs: Sequence[Images]) -> None:
+    def _require_open(self) -> None:
         if self._closed:
             raise FgvcError("This model has been closed. Load it again.")
+
+    def _check(self, inputs: Sequence[Images]) -> None:
+        self._require_open()
         names, shape = self.file.graph.inputs, self.file.image_shape
         counts = [len(images) for images in inputs]
         if len(counts) != len(names) or len(set(counts)) != 1 or counts[0] == 0:

@@ -109,7 +109,7 @@ class OpenVinoRuntime(Runtime):
     def _run(self, inputs: Sequence[Images]) -> Outputs:
         requests = self._idle.get()
         try:
-            self._check(inputs)  # It may have been closed while this call waited.
+            self._require_open()  # It may have been closed while this call waited.
             alone = self._idle.qsize() == self.concurrency - 1
             if alone and len(inputs[0]) <= max(1, min(self._cores // 2, _MOST_SPREAD)):
                 return self._in_turn(inputs)
