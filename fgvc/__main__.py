@@ -1,3 +1,3 @@
-from fgvc.folders.cli import main
+from fgvc.classify.cli import main
 
 main()

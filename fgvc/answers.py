@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from fgvc.calibration import Vector, is_unknown, probabilities, unit
+from fgvc.bundle.calibration import Vector, is_unknown, probabilities, unit
+from fgvc.bundle.manifest import Manifest, Precision
 from fgvc.errors import FgvcError
 from fgvc.images import Picture
-from fgvc.manifest import Manifest, Precision
 
 Row = Mapping[str, NDArray[np.float32]]
 StageName = Literal["small", "full"]

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fgvc.answers import Answer, Reading, Row, StageName, answer, require_finite
-from fgvc.calibration import Judge
-from fgvc.colour import Pixels
-from fgvc.formats import ImageSource
-from fgvc.framing import Frame
+from fgvc.bundle.calibration import Judge
+from fgvc.bundle.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest, Precision
 from fgvc.images import Guard, Picture, decode
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest, Precision
+from fgvc.images.colour import Pixels
+from fgvc.images.formats import ImageSource
+from fgvc.images.framing import Frame
 
 
 class Stage(NamedTuple):

@@ -9,15 +9,15 @@ from typing import Self, TypeGuard, TypeVar, overload
 
 import numpy as np
 
+from fgvc._support.machine import usable_cores
+from fgvc._support.parallel import chunks, map_ahead
 from fgvc.answers import DEFAULT_TOP_K, Answer, Reading, answer
 from fgvc.bundle import Bundle
-from fgvc.calibration import Judge, Vector
+from fgvc.bundle.calibration import Judge, Vector
+from fgvc.bundle.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
 from fgvc.cascade import Prepared, Route, Stage
 from fgvc.errors import BundleError, ImageError
-from fgvc.formats import ImageSource, too_large_for_memory
-from fgvc.machine import usable_cores
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
-from fgvc.parallel import chunks, map_ahead
+from fgvc.images.formats import ImageSource, too_large_for_memory
 from fgvc.runtimes import Runtime, open_runtime
 from fgvc.runtimes.base import RuntimeOptions, rows
 

@@ -14,7 +14,7 @@ import psutil
 from ray.cluster_utils import Cluster
 
 import fgvc
-from fgvc_bench.serving import running_server
+from fgvc_bench.harness.serving import running_server
 from tests.serve.helpers import assert_same, connect, metric, wait_until
 
 bundle, photos, folder = map(Path, sys.argv[1:])

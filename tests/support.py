@@ -11,16 +11,16 @@ import pytest
 import torch
 from PIL import Image
 
-from fgvc.probes import probe_images
+from fgvc.bundle.probes import probe_images
 from fgvc_export.heldout import held_out_photos
-from fgvc_train.auto import auto_settings
-from fgvc_train.backbone import create_backbone
+from fgvc_train.backbones import create_backbone
+from fgvc_train.backbones.weights import RANDOM
 from fgvc_train.config import RunConfig
-from fgvc_train.feed import Batch
+from fgvc_train.config.auto import auto_settings
+from fgvc_train.config.request import TrainingRequest, resolve_settings
+from fgvc_train.data.feed import Batch
 from fgvc_train.methods import method_class
-from fgvc_train.request import TrainingRequest, resolve_settings
-from fgvc_train.tensors import load_tensors
-from fgvc_train.weights import RANDOM
+from fgvc_train.run.tensors import load_tensors
 
 # timm's miniatures of each family, which need no download.
 BACKBONE = "test_resnet"

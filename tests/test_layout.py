@@ -43,7 +43,7 @@ def test_serving_needs_torch_and_ray_only_in_their_own_files():
     library, server = importers("fgvc"), importers("fgvc_serve")
     assert {path.parent.name for path in library["torch"]} == {"torch"}
     assert "torch" not in server
-    assert {path.name for path in library["ray"] | server["ray"]} == {"cluster.py"}
+    assert {path.name for path in library["ray"] | server["ray"]} == {"ray.py"}
 
 
 @pytest.mark.parametrize(("name", "entry"), PROJECT["project"]["scripts"].items())

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fgvc import command
+from fgvc._support import command
+from fgvc._support.machine import usable_cores
 from fgvc.errors import FgvcError
-from fgvc.machine import usable_cores
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ def overhead(
     out: Reports = REPORTS,
 ) -> None:
     """Test DCL's claim that it costs nothing at inference."""
-    from fgvc_bench import overhead as test
-    from fgvc_bench.subjects import formats_for, model_or_default, targets
+    from fgvc_bench.models.subjects import formats_for, model_or_default, targets
+    from fgvc_bench.suites import overhead as test
 
     publish, chosen = _publisher("overhead", out), targets(runtime)
     with TemporaryDirectory() as scratch:
@@ -77,9 +77,15 @@ def latency(
     out: Reports = REPORTS,
 ) -> None:
     """Time each runtime beside PyTorch eager and, on a GPU, beside compiled PyTorch."""
-    from fgvc_bench.compiled import race_compiled
-    from fgvc_bench.latency import measure_latency
-    from fgvc_bench.subjects import brief_bundle, formats_for, model_or_default, run_of, targets
+    from fgvc_bench.models.subjects import (
+        brief_bundle,
+        formats_for,
+        model_or_default,
+        run_of,
+        targets,
+    )
+    from fgvc_bench.suites.compiled import race_compiled
+    from fgvc_bench.suites.latency import measure_latency
 
     publish, chosen = _publisher("latency", out), targets(runtime)
     with TemporaryDirectory() as scratch:
@@ -110,10 +116,10 @@ def load(
 ) -> None:
     """Saturate a server on loopback, beside the bare model."""
     from fgvc.bundle import Bundle
-    from fgvc_bench.interfaces import measure_interfaces
-    from fgvc_bench.load import measure_feeding, measure_load
-    from fgvc_bench.subjects import brief_bundle, formats_for, model_or_default, targets
-    from fgvc_bench.uploads import generated_uploads, uploads_from
+    from fgvc_bench.harness.uploads import generated_uploads, uploads_from
+    from fgvc_bench.models.subjects import brief_bundle, formats_for, model_or_default, targets
+    from fgvc_bench.suites.interfaces import measure_interfaces
+    from fgvc_bench.suites.load import measure_feeding, measure_load
 
     publish = _publisher("load", out)
     bodies = uploads_from(data) if data else generated_uploads()
@@ -144,11 +150,11 @@ def stress(
 ) -> None:
     """Overload a server on loopback, and watch its memory under long use and large uploads."""
     from fgvc.bundle import Bundle
-    from fgvc_bench import stress as measure
-    from fgvc_bench.client import client_processes, process_pool
-    from fgvc_bench.free import free_bundle
-    from fgvc_bench.subjects import brief_bundle, model_or_default
-    from fgvc_bench.uploads import generated_uploads
+    from fgvc_bench.harness.client import client_processes, process_pool
+    from fgvc_bench.harness.uploads import generated_uploads
+    from fgvc_bench.models.free import free_bundle
+    from fgvc_bench.models.subjects import brief_bundle, model_or_default
+    from fgvc_bench.suites import stress as measure
     from fgvc_export.exporting import Formats
 
     publish = _publisher("stress", out)
@@ -193,9 +199,9 @@ def peers(
     if Case.trained in cases and not (run and bundle):
         raise FgvcError("The case `trained` needs both --run DIR and --bundle DIR.")
     from fgvc.bundle import Bundle
-    from fgvc_bench.client import client_processes, process_pool
-    from fgvc_bench.peers import Race
-    from fgvc_bench.subjects import brief_bundle, model_or_default, run_of
+    from fgvc_bench.harness.client import client_processes, process_pool
+    from fgvc_bench.models.subjects import brief_bundle, model_or_default, run_of
+    from fgvc_bench.suites.peers import Race
     from fgvc_export.exporting import Formats
     from fgvc_train.run import Run
 
@@ -227,7 +233,7 @@ def methods(
     out: Annotated[Path, Option(help="The folder for the report, runs and bundles.")] = REPORTS,
 ) -> None:
     """Train, export and score the methods on one budget. Run it again to continue."""
-    from fgvc_bench.methods import Budget, compare_methods
+    from fgvc_bench.suites.methods import Budget, compare_methods
 
     publish = _publisher("methods", out)
     budget = Budget(data, backbone, size, epochs, weights)
@@ -243,8 +249,8 @@ def training(
     out: Reports = REPORTS,
 ) -> None:
     """Race training against a plain timm loop, and time the scanning of large folders."""
-    from fgvc_bench.scanning import measure_scanning
-    from fgvc_bench.training import race_training
+    from fgvc_bench.suites.scanning import measure_scanning
+    from fgvc_bench.suites.training import race_training
 
     publish = _publisher("training", out)
     with TemporaryDirectory() as scratch:
@@ -260,8 +266,8 @@ def gpu(
     out: Reports = REPORTS,
 ) -> None:
     """Prove a GPU machine: train, export, check, and race the peers. Needs no data or network."""
-    from fgvc_bench.gpu import prove_gpu
-    from fgvc_bench.subjects import model_or_default
+    from fgvc_bench.models.subjects import model_or_default
+    from fgvc_bench.suites.gpu import prove_gpu
 
     publish, model = _publisher("gpu", out), model_or_default(backbone, size, on_gpu=True)
     with TemporaryDirectory() as scratch:
@@ -274,7 +280,7 @@ def gpu(
 
 def report(out: Annotated[Path, Option(help="The reports' folder.")] = REPORTS) -> None:
     """Gather the reports into one HTML page with charts."""
-    from fgvc_bench.page import write_page
+    from fgvc_bench.report.page import write_page
 
     print(f"Written to {write_page(out)}")
 
@@ -300,7 +306,7 @@ def demo(
 
 def _publisher(benchmark: str, out: Path) -> "Callable[[Sequence[Section]], None]":
     """Refuses now, rather than after the work, if the report would replace someone's file."""
-    from fgvc.outputs import require_replaceable
+    from fgvc._support.reports import require_replaceable
     from fgvc_bench.report import publish, report_files
 
     require_replaceable(out, report_files(benchmark))

@@ -8,15 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import fgvc
-from fgvc_bench import overhead
-from fgvc_bench.client import classify_all
 from fgvc_bench.drawn import draw_birds
+from fgvc_bench.harness.client import classify_all
+from fgvc_bench.harness.serving import running_server
+from fgvc_bench.models.subjects import Target, formats_for
 from fgvc_bench.report import publish
-from fgvc_bench.serving import running_server
-from fgvc_bench.subjects import Target, formats_for
+from fgvc_bench.suites import overhead
 from fgvc_export.exporting import Formats, export
-from fgvc_serve.listening import bind
-from fgvc_train.request import TrainingRequest
+from fgvc_serve.processes.listening import bind
+from fgvc_train.config.request import TrainingRequest
 from fgvc_train.training import train
 
 logger = logging.getLogger(__name__)

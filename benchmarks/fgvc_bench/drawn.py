@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fgvc.probes import probe_images
+from fgvc.bundle.probes import probe_images
 
 _CAPS = {"Red-capped": (205, 40, 40), "Blue-capped": (45, 80, 205), "Gold-capped": (240, 200, 40)}
 _WINGS = ("barwing", "spotwing")

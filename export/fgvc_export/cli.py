@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import fgvc
-from fgvc import command
+from fgvc._support import command
 from fgvc.errors import FgvcError, RuntimeUnavailableError
 
 

@@ -7,23 +7,31 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from fgvc._support.files import sha256
 from fgvc.bundle import Bundle
+from fgvc.bundle.manifest import (
+    MAIN_GRAPH,
+    PAIR_GRAPH,
+    SMALL_GRAPH,
+    DroppedPart,
+    Graph,
+    Manifest,
+    Variant,
+)
 from fgvc.cascade import shrink
 from fgvc.errors import BundleError
-from fgvc.files import sha256
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, DroppedPart, Graph, Manifest, Variant
 from fgvc.runtimes import require_runtime
 from fgvc.runtimes.base import RuntimeOptions
-from fgvc_export.budget import judged
-from fgvc_export.calibration import calibrated, with_new_variants_calibrated
+from fgvc_export.checks.budget import judged
+from fgvc_export.checks.calibration import calibrated, with_new_variants_calibrated
+from fgvc_export.checks.verification import reference_for, verify_graph, verify_on_openvino
+from fgvc_export.graph.int8 import write_int8
+from fgvc_export.graph.modules import FromPixels, in_fp16, in_fp32
+from fgvc_export.graph.writers import example_inputs, trace, write_onnx
 from fgvc_export.heldout import HeldOut, held_out_views
-from fgvc_export.int8 import write_int8
-from fgvc_export.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.planning import Formats, Plan, plan_export
 from fgvc_export.staging import copy_sound_files, earlier_export, finish, staged
 from fgvc_export.trained_on import write_trained_on
-from fgvc_export.verification import reference_for, verify_graph, verify_on_openvino
-from fgvc_export.writers import example_inputs, trace, write_onnx
 from fgvc_train.first_stage import load_first_stage
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fgvc.colour import Pixels
-from fgvc.files import sha256
+from fgvc._support.files import sha256
+from fgvc._support.progress import progress_bar
+from fgvc.bundle.probes import probe_images
 from fgvc.images import decode
-from fgvc.probes import probe_images
-from fgvc.progress import progress_bar
-from fgvc_train.augment import random_view
+from fgvc.images.colour import Pixels
 from fgvc_train.config import RunConfig
 from fgvc_train.data import PhotoSet, find_photos
+from fgvc_train.data.augment import random_view
 from fgvc_train.data.photos import class_numbers
 from fgvc_train.data.screening import screen
 from fgvc_train.errors import DataError

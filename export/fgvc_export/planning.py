@@ -5,11 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fgvc.calibration import class_means_file
-from fgvc.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest, Variant, is_quantised
+from fgvc.bundle.calibration import class_means_file
+from fgvc.bundle.manifest import (
+    MAIN_GRAPH,
+    PAIR_GRAPH,
+    SMALL_GRAPH,
+    Manifest,
+    Variant,
+    is_quantised,
+)
 from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
-from fgvc_export.calibration import obstacle, was_calibrated_on
+from fgvc_export.checks.calibration import obstacle, was_calibrated_on
 from fgvc_export.heldout import HeldOut, held_out_photos
 from fgvc_train.errors import DataError
 from fgvc_train.methods.base import Method

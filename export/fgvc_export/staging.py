@@ -12,10 +12,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fgvc._support.files import sha256, write_atomically, write_record
 from fgvc.bundle import MANIFEST_FILE, Bundle, require_utf8
+from fgvc.bundle.manifest import Manifest
 from fgvc.errors import BundleError
-from fgvc.files import sha256, write_atomically, write_record
-from fgvc.manifest import Manifest
 
 _WORK = ".export.partial"
 _OF_THE_SYSTEM = {"lost+found", ".DS_Store"}

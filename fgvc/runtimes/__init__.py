@@ -10,8 +10,8 @@ from importlib.metadata import distributions
 from typing import NamedTuple, NoReturn
 
 from fgvc.bundle import Bundle, GraphFile
+from fgvc.bundle.manifest import Precision
 from fgvc.errors import BundleError, FgvcError, RuntimeUnavailableError, install_command
-from fgvc.manifest import Precision
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.replicas import Replicas
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
-from fgvc.colour import Pixels
+from fgvc.bundle.agreement import Outputs
 from fgvc.errors import FgvcError, RuntimeUnavailableError
+from fgvc.images.colour import Pixels
 
 # [N,S,S,3], or N separate [S,S,3] images, which a runtime copies straight to where it needs them.
 Images = Pixels | Sequence[Pixels]

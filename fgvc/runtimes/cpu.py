@@ -8,9 +8,9 @@ from math import ceil
 import numpy as np
 import onnxruntime
 
-from fgvc.agreement import Outputs
+from fgvc._support.machine import usable_cores
 from fgvc.bundle import GraphFile
-from fgvc.machine import usable_cores
+from fgvc.bundle.agreement import Outputs
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate, require_cpu
 
 _LARGEST_BATCHED = 256

@@ -9,13 +9,13 @@ import onnx_ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from fgvc.agreement import makes_choices
+from fgvc.bundle.agreement import makes_choices
 from fgvc.errors import RuntimeUnavailableError, install_command
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.cpu import session_options
-from fgvc.runtimes.fusion import fused_model
-from fgvc.runtimes.gpu import find_gpu
-from fgvc.runtimes.replay import GpuRuntime, Launch
+from fgvc.runtimes.gpu.device import find_gpu
+from fgvc.runtimes.gpu.fusion import fused_model
+from fgvc.runtimes.gpu.replay import GpuRuntime, Launch
 
 _PROVIDER = "CUDAExecutionProvider"
 _ERRORS, _FATAL = 3, 4

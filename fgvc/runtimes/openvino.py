@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from fgvc.agreement import Outputs
+from fgvc._support.machine import usable_cores
 from fgvc.bundle import GraphFile
+from fgvc.bundle.agreement import Outputs
 from fgvc.errors import RuntimeUnavailableError
-from fgvc.machine import usable_cores
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate, require_cpu
-from fgvc.runtimes.startup import check_against_fp32
+from fgvc.runtimes.gpu.startup import check_against_fp32
 
 _CONVERTER = "openvino.tools.ovc"
 # Images that are spread over the cores in turn. One image cannot keep very many cores busy.

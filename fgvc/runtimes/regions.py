@@ -17,9 +17,9 @@ from google.protobuf import (  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnxruntime import InferenceSession
 
-from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
-from fgvc.colour import Pixels
+from fgvc.bundle.agreement import Outputs
+from fgvc.images.colour import Pixels
 from fgvc.runtimes.cpu import session_options
 
 # The fields of onnx.proto that are edited; protobuf keeps the others as they are. It comes with

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from queue import SimpleQueue
 
-from fgvc.agreement import Outputs
+from fgvc.bundle.agreement import Outputs
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
 
 logger = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from cuda.bindings import runtime as cudart
 from fgvc.bundle import GraphFile
 from fgvc.errors import RuntimeUnavailableError, VerificationError, install_command
 from fgvc.runtimes.base import Runtime, RuntimeOptions
-from fgvc.runtimes.engines import engine_path, read_engine, store_engine
-from fgvc.runtimes.gpu import checked, find_gpu
-from fgvc.runtimes.replay import DeviceBuffer, GpuRuntime, Launch
+from fgvc.runtimes.gpu.device import checked, find_gpu
+from fgvc.runtimes.gpu.engines import engine_path, read_engine, store_engine
+from fgvc.runtimes.gpu.replay import DeviceBuffer, GpuRuntime, Launch
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import fgvc
-from fgvc.command import (
+from fgvc._support.command import (
     Cascade,
     Cluster,
     Cpus,
@@ -126,7 +126,7 @@ def serve_command(
         timeout=timeout,
         chosen=frozenset(name for name, value in flags.items() if value),
     )
-    from fgvc_serve.server import serve
+    from fgvc_serve.processes.server import serve
 
     access = _access(host, api_key_file, allow_unauthenticated, allow_host or [], cors_origin or [])
     as_json = log_format == "json" or (log_format == "auto" and not sys.stdout.isatty())
@@ -149,8 +149,8 @@ def serve_command(
             "With --ray, use --cpus and --gpus in place of --workers and --device, and a "
             "--max-replicas of at least --min-replicas."
         )
-    from fgvc.cluster import Share
-    from fgvc_serve.cluster import serve_on_cluster
+    from fgvc._support.ray import Share
+    from fgvc_serve.processes.ray import serve_on_cluster
 
     replicas = min_replicas, max_replicas
     serve_on_cluster(loaders, (host, port), settings, ray, Share(cpus, gpus), replicas)
@@ -159,7 +159,7 @@ def serve_command(
 def _access(
     host: str, key_file: Path | None, unauthenticated: bool, names: list[str], origins: list[str]
 ) -> Access:
-    from fgvc_serve.access import host_name, is_loopback
+    from fgvc_serve.http.access import host_name, is_loopback
 
     if wrong := [name for name in names if not re.fullmatch(r"[\w.:\[\]-]+", name, re.ASCII)]:
         raise typer.BadParameter(

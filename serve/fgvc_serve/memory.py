@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fgvc_serve.hosting import Hosted
+from fgvc_serve.inference.host import Hosted
 from fgvc_serve.settings import FORM_OVERHEAD, MIB, ORDINARY_BYTES, Limits
 
 logger = logging.getLogger(__name__)

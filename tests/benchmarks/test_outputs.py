@@ -5,10 +5,10 @@ import pytest
 from fgvc import FgvcError
 from fgvc_bench.evaluation.cli import eval_command
 from fgvc_bench.evaluation.results import FILES
-from fgvc_bench.methods import Budget, compare_methods
-from fgvc_bench.page import write_page
 from fgvc_bench.report import publish
-from fgvc_train.run_folder import Stage, claim
+from fgvc_bench.report.page import write_page
+from fgvc_bench.suites.methods import Budget, compare_methods
+from fgvc_train.run.folder import Stage, claim
 
 
 def contents(folder):

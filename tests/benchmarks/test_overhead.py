@@ -3,12 +3,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fgvc_bench import overhead
-from fgvc_bench.heavier import HeavierRun
-from fgvc_bench.overhead import Ratios, Rivals
-from fgvc_bench.structure import structure_of
-from fgvc_bench.subjects import Target
-from fgvc_bench.timing import Ratio, interleave
+from fgvc_bench.harness.structure import structure_of
+from fgvc_bench.harness.timing import Ratio, interleave
+from fgvc_bench.models.heavier import HeavierRun
+from fgvc_bench.models.subjects import Target
+from fgvc_bench.suites import overhead
+from fgvc_bench.suites.overhead import Ratios, Rivals
 from fgvc_export.exporting import Formats, export
 from fgvc_train.methods import METHODS
 from fgvc_train.run import Run

@@ -5,13 +5,13 @@ import pytest
 from PIL import ExifTags, Image
 
 import fgvc
+from fgvc.bundle.probes import probe_images
 from fgvc.errors import FgvcError
-from fgvc.probes import probe_images
-from fgvc_bench.client import process_pool
-from fgvc_bench.compiled import race_compiled
-from fgvc_bench.contenders import Setting, free_peer, litserve
-from fgvc_bench.free import free_bundle
-from fgvc_bench.peers import Race, _require_agreement
+from fgvc_bench.harness.client import process_pool
+from fgvc_bench.harness.contenders import Setting, free_peer, litserve
+from fgvc_bench.models.free import free_bundle
+from fgvc_bench.suites.compiled import race_compiled
+from fgvc_bench.suites.peers import Race, _require_agreement
 from fgvc_export.exporting import Formats, export
 from tests.support import encoded
 
@@ -24,7 +24,7 @@ def race():
 
 @pytest.fixture
 def one_setting(monkeypatch):
-    monkeypatch.setattr("fgvc_bench.contenders._grid", lambda _: [Setting(1, 4)])
+    monkeypatch.setattr("fgvc_bench.harness.contenders._grid", lambda _: [Setting(1, 4)])
 
 
 @pytest.mark.slow

@@ -12,23 +12,24 @@ import pytest
 import torch
 from PIL import Image
 
+from fgvc.bundle.manifest import Difference
 from fgvc.errors import FgvcError
-from fgvc.manifest import Difference
-from fgvc_bench import scoring, stress
-from fgvc_bench.client import process_pool
-from fgvc_bench.free import free_bundle
-from fgvc_bench.gpu import prove_gpu
-from fgvc_bench.interfaces import measure_interfaces
-from fgvc_bench.jobs import Job
-from fgvc_bench.latency import measure_latency
-from fgvc_bench.load import measure_feeding, measure_load
-from fgvc_bench.methods import Budget, compare_methods
-from fgvc_bench.page import write_page
+from fgvc_bench.harness import scoring
+from fgvc_bench.harness.client import process_pool
+from fgvc_bench.harness.jobs import Job
+from fgvc_bench.harness.uploads import uploads_from
+from fgvc_bench.models.free import free_bundle
+from fgvc_bench.models.subjects import Target
 from fgvc_bench.report import Chart, Section, publish
-from fgvc_bench.scanning import measure_scanning
-from fgvc_bench.subjects import Target
-from fgvc_bench.training import race_training
-from fgvc_bench.uploads import uploads_from
+from fgvc_bench.report.page import write_page
+from fgvc_bench.suites import stress
+from fgvc_bench.suites.gpu import prove_gpu
+from fgvc_bench.suites.interfaces import measure_interfaces
+from fgvc_bench.suites.latency import measure_latency
+from fgvc_bench.suites.load import measure_feeding, measure_load
+from fgvc_bench.suites.methods import Budget, compare_methods
+from fgvc_bench.suites.scanning import measure_scanning
+from fgvc_bench.suites.training import race_training
 from tests.support import BACKBONE
 
 
@@ -69,7 +70,7 @@ def test_load_drives_a_real_server_without_failures(bundle_of, birds):
 
 @pytest.mark.slow
 def test_methods_scores_over_http_and_continues_where_it_stopped(birds, tmp_path, monkeypatch):
-    monkeypatch.setattr("fgvc_bench.methods._TIMING_SECONDS", 0.1)
+    monkeypatch.setattr("fgvc_bench.suites.methods._TIMING_SECONDS", 0.1)
     budget = Budget(birds, BACKBONE, 64, 1, "none")
     compare_methods(["baseline"], budget, tmp_path)
     finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/model.*")}
@@ -152,7 +153,7 @@ def test_the_page_draws_every_report_loads_nothing_and_keeps_names_as_text(tmp_p
 
 
 def test_training_races_a_plain_loop_and_scanning_is_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr("fgvc_bench.training._SIZES", {"small": (200, 150)})
+    monkeypatch.setattr("fgvc_bench.suites.training._SIZES", {"small": (200, 150)})
     (row,) = race_training(tmp_path, BACKBONE, 32, photos=32, rounds=1).rows
     assert row["Ratio"] == pytest.approx(row["fgvc, photos/s"] / row["Plain loop, photos/s"])
     (row,) = measure_scanning(tmp_path, 200).rows

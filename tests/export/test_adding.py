@@ -9,7 +9,7 @@ import pytest
 import fgvc
 from fgvc.bundle import Bundle
 from fgvc_bench.drawn import draw_birds
-from fgvc_export.calibration import calibrated
+from fgvc_export.checks.calibration import calibrated
 from fgvc_export.exporting import Formats, export
 from fgvc_train.errors import DataError
 from fgvc_train.run import Run

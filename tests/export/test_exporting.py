@@ -10,9 +10,9 @@ from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.drawn import draw_birds
 from fgvc_export import exporting
+from fgvc_export.checks.statistics import paired_difference
 from fgvc_export.cli import export_command
 from fgvc_export.exporting import Formats, export
-from fgvc_export.statistics import paired_difference
 from fgvc_train.data import PhotoSet
 from fgvc_train.errors import DataError
 from fgvc_train.run import Run

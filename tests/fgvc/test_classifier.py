@@ -9,8 +9,8 @@ from PIL import Image
 
 import fgvc
 from fgvc.answers import Reading, answer
-from fgvc.framing import Preprocessing
 from fgvc.images import decode
+from fgvc.images.framing import Preprocessing
 from tests.support import photos_in
 
 
@@ -87,7 +87,7 @@ def note(event, arguments):
     if event == "import" and arguments[0] == "onnxruntime":
         seen.append(os.environ.get("ORT_DISABLE_TELEMETRY"))
 sys.addaudithook(note)
-import fgvc_serve.cli, fgvc_serve.server, fgvc
+import fgvc_serve.cli, fgvc_serve.processes.server, fgvc
 fgvc.load({str(bundle_of("dcl").folder)!r}).classify({str(photos_in(birds)[0])!r})
 print(seen[0], [name for name in ("torch", "timm", "fgvc_train") if name in sys.modules])
 """

@@ -14,7 +14,7 @@ import pytest
 
 import fgvc
 from fgvc_export.exporting import Formats, export
-from fgvc_train.request import TrainingRequest
+from fgvc_train.config.request import TrainingRequest
 from fgvc_train.run import Run
 from fgvc_train.training import train
 

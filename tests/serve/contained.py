@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from fgvc import machine
+from fgvc._support import machine
 from fgvc_serve import cli
 
 if __name__ == "__main__":

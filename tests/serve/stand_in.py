@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from fgvc_serve import listening
+from fgvc_serve.processes import listening
 
 # In the workers too, which import this file.
 listening.KEEP_ALIVE_SECONDS = 4

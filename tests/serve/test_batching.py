@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import fgvc
-from fgvc_serve.backlog import Backlog
-from fgvc_serve.batching import Batcher
-from fgvc_serve.exchange import ModelEnd, WorkerEnd, create_exchange
+from fgvc_serve.inference.backlog import Backlog
+from fgvc_serve.inference.batching import Batcher
+from fgvc_serve.processes.shared_memory import ModelEnd, WorkerEnd, create_exchange
 from tests.support import SIZE
 
 
@@ -66,7 +66,9 @@ def test_a_lone_job_starts_with_no_timer_and_later_ones_form_batches(runtime):
 
 def test_the_backlog_is_timed_while_there_is_work_and_never_while_idle(monkeypatch):
     clock, backlog = [0.0], Backlog(seconds_each=0.001)
-    monkeypatch.setattr("fgvc_serve.backlog.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(
+        "fgvc_serve.inference.backlog.time", SimpleNamespace(monotonic=lambda: clock[0])
+    )
     for _ in range(100):
         clock[0] += 60
         with backlog, backlog:

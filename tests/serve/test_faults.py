@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from fgvc_bench.serving import running_server
+from fgvc_bench.harness.serving import running_server
 from tests.serve.helpers import (
     assert_same,
     begin_upload,

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fgvc_bench.serving import running_server
+from fgvc_bench.harness.serving import running_server
 from tests.serve.helpers import assert_same, connect, files, library
 from tests.support import command
 

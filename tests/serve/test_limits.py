@@ -13,7 +13,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from fgvc_bench.serving import running_server
+from fgvc_bench.harness.serving import running_server
 from tests.serve.helpers import begin_upload, connect, files
 from tests.support import encoded
 

@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from fgvc import machine
+from fgvc._support import machine
 
 V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n2:cpuset:/\n1:name=systemd:/\n0::/\n"
 V1_PERIOD = {"cpu/cpu.cfs_period_us": 100000}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fgvc_bench.serving import running_server
+from fgvc_bench.harness.serving import running_server
 
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"

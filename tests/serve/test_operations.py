@@ -12,8 +12,8 @@ import psutil
 import pytest
 from typer.main import get_command
 
-from fgvc.command import application
-from fgvc_bench.serving import running_server
+from fgvc._support.command import application
+from fgvc_bench.harness.serving import running_server
 from fgvc_serve.cli import serve_command
 from tests.serve.helpers import connect, log_of, metric, wait_until
 from tests.support import command

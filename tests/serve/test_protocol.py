@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException
 
-from fgvc.probes import probe_images
-from fgvc_bench.serving import running_server
+from fgvc.bundle.probes import probe_images
+from fgvc_bench.harness.serving import running_server
 from tests.serve.helpers import connect, library
 from tests.support import SIZE
 

@@ -3,7 +3,7 @@ import safetensors.torch
 import timm
 import torch
 
-from fgvc_train.backbone import MIDDLE, Normalise, create_backbone
+from fgvc_train.backbones import MIDDLE, Normalise, create_backbone
 from fgvc_train.errors import SettingsError
 from tests.support import FAMILIES, disturb
 

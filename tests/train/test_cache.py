@@ -7,9 +7,9 @@ import torch
 
 from fgvc.images import decode
 from fgvc_train.data import cache, prepare_photos, store
-from fgvc_train.device import choose_device
+from fgvc_train.data.feed import Draw, Feed
+from fgvc_train.engine.device import choose_device
 from fgvc_train.errors import SettingsError
-from fgvc_train.feed import Draw, Feed
 from tests.support import build, write_photos
 
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fgvc.bundle.probes import probe_images
 from fgvc.images import decode
-from fgvc.probes import probe_images
-from fgvc_train.augment import plain_view, random_view
 from fgvc_train.data import PhotoSet, find_photos, prepare_photos
+from fgvc_train.data.augment import plain_view, random_view
 from fgvc_train.data.findings import report_photos
 from fgvc_train.errors import DataError, RunError
-from fgvc_train.run_folder import stage_of
+from fgvc_train.run.folder import stage_of
 from tests.support import build, encoded, write_photos
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fgvc.errors import RuntimeUnavailableError
-from fgvc_train.device import choose_device
+from fgvc_train.engine.device import choose_device
 
 
 @pytest.fixture

@@ -12,14 +12,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fgvc_train import loop
-from fgvc_train.checkpoint import read_checkpoint
+from fgvc_train.config.request import TrainingRequest
+from fgvc_train.engine import loop
 from fgvc_train.errors import DataError, RunError
 from fgvc_train.methods import METHODS
-from fgvc_train.request import TrainingRequest
 from fgvc_train.run import Run
-from fgvc_train.run_folder import Stage, claim
-from fgvc_train.tensors import save_tensors
+from fgvc_train.run.checkpoint import read_checkpoint
+from fgvc_train.run.folder import Stage, claim
+from fgvc_train.run.tensors import save_tensors
 from fgvc_train.training import train
 from tests.support import build, tiny_request, weights_of
 

@@ -12,7 +12,7 @@ import torch
 from fgvc_train import training
 from fgvc_train.errors import RunError
 from fgvc_train.methods import METHODS
-from fgvc_train.tensors import save_tensors
+from fgvc_train.run.tensors import save_tensors
 from tests.support import build, on_loopback_alone, tiny_request, weights_of
 
 COMPARED = "dcl", "crossx", "pci"

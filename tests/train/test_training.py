@@ -8,22 +8,22 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fgvc.bundle.probes import probe_images
 from fgvc.errors import RuntimeUnavailableError
-from fgvc.probes import probe_images
 from fgvc_bench.drawn import draw_birds
-from fgvc_train.auto import auto_backbone, auto_lengths
-from fgvc_train.backbone import create_backbone
-from fgvc_train.device import choose_device
+from fgvc_train.backbones import create_backbone
+from fgvc_train.config.auto import auto_backbone, auto_lengths
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.data.feed import Feed
+from fgvc_train.engine.device import choose_device
+from fgvc_train.engine.evaluation import accuracies
+from fgvc_train.engine.schedule import create_optimizer, plan
 from fgvc_train.errors import RunError, SettingsError
-from fgvc_train.evaluation import accuracies
-from fgvc_train.feed import Feed
 from fgvc_train.methods import METHODS
 from fgvc_train.methods.base import Phase
 from fgvc_train.methods.baseline import Baseline
-from fgvc_train.recipe import Recipe
 from fgvc_train.run import Run
-from fgvc_train.schedule import create_optimizer, plan
-from fgvc_train.tensors import load_tensors, save_tensors
+from fgvc_train.run.tensors import load_tensors, save_tensors
 from fgvc_train.training import train
 from tests.support import FAMILIES, build, command, encoded, tiny_request, validation_top1
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Option
 
-from fgvc.command import application, run
+from fgvc._support.command import application, run
 from fgvc_train.methods import METHODS, method_name
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def train_command(
     changes = parse_changes(set_) | {
         key: value for key, value in flags.items() if value is not None
     }
-    from fgvc_train.request import TrainingRequest
+    from fgvc_train.config.request import TrainingRequest
     from fgvc_train.training import train
 
     folder = out or Path("runs", method)

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgvc_train.config import RunConfig
+from fgvc_train.config.request import resolve_settings
 from fgvc_train.data import PhotoSet
+from fgvc_train.data.feed import Batch
+from fgvc_train.engine.linear import spread_of
+from fgvc_train.engine.loop import Trainer
+from fgvc_train.engine.workplace import Workplace
 from fgvc_train.errors import RunError
-from fgvc_train.feed import Batch
-from fgvc_train.linear import spread_of
-from fgvc_train.loop import Trainer
 from fgvc_train.methods.base import Method, Tensors
 from fgvc_train.methods.baseline import Baseline
-from fgvc_train.request import resolve_settings
 from fgvc_train.run import Run
-from fgvc_train.tensors import load_tensors
-from fgvc_train.workplace import Workplace
+from fgvc_train.run.tensors import load_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -7,24 +7,28 @@ from typing import NamedTuple
 
 import torch
 
-from fgvc_train import auto
-from fgvc_train.backbone import Backbone, create_backbone
-from fgvc_train.config import RunConfig
+from fgvc_train.backbones import Backbone, create_backbone
+from fgvc_train.backbones.weights import PRETRAINED, RANDOM
+from fgvc_train.config import RunConfig, auto
+from fgvc_train.config.request import (
+    TrainingRequest,
+    check_size,
+    require_same_settings,
+    resolve_settings,
+)
 from fgvc_train.data import PhotoSet, prepare_photos, reopen_photos
 from fgvc_train.data.findings import report_photos, some
-from fgvc_train.device import choose_device
+from fgvc_train.engine.device import choose_device
+from fgvc_train.engine.distributed import assemble
+from fgvc_train.engine.loop import Trainer
+from fgvc_train.engine.workplace import Workplace
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.first_stage import train_first_stage, with_length
-from fgvc_train.loop import Trainer
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class, method_name
 from fgvc_train.methods.base import Method
 from fgvc_train.methods.branches import copy_weights
-from fgvc_train.request import TrainingRequest, check_size, require_same_settings, resolve_settings
 from fgvc_train.run import Run
-from fgvc_train.run_folder import Stage, claim, stage_of
-from fgvc_train.team import assemble
-from fgvc_train.weights import PRETRAINED, RANDOM
-from fgvc_train.workplace import Workplace
+from fgvc_train.run.folder import Stage, claim, stage_of
 
 logger = logging.getLogger(__name__)
 

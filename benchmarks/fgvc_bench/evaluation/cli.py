@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import fgvc
-from fgvc.command import Cascade, Device, RuntimeName, Variant, application, run
+from fgvc._support.command import Cascade, Device, RuntimeName, Variant, application, run
 
 
 def eval_command(
@@ -36,9 +36,9 @@ def eval_command(
       fgvc-eval models/dcl --data labels.csv --variant fp32 --no-cascade
       fgvc-eval models/dcl --data birds/ --unknown flowers/
     """
+    from fgvc._support.reports import require_replaceable
+    from fgvc._support.walking import printable
     from fgvc.bundle import Bundle
-    from fgvc.outputs import require_replaceable
-    from fgvc.walking import printable
     from fgvc_bench.evaluation.outcomes import classify_photos, classify_unknown, unseen_photos
     from fgvc_bench.evaluation.results import FILES, publish
 

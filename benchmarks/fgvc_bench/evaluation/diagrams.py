@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from fgvc_bench.charts import OTHERS, OURS, as_svg
 from fgvc_bench.evaluation import trust
 from fgvc_bench.evaluation.outcomes import Outcome
+from fgvc_bench.report.charts import OTHERS, OURS, as_svg
 
 _SIZE = 4.8, 4
 _MARKED = 0.9, 0.5

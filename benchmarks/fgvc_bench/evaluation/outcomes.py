@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fgvc._support.progress import progress_bar
 from fgvc.answers import Answer, Heatmap
 from fgvc.bundle import Bundle
 from fgvc.classifier import Classifier
+from fgvc.classify.finding import find_files
 from fgvc.errors import BundleError
-from fgvc.folders.finding import find_files
-from fgvc.progress import progress_bar
 from fgvc_export.trained_on import read_trained_on
 from fgvc_train.data import Photo, PhotoSet, find_photos, only_classes
 from fgvc_train.data.findings import report_skipped

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import simplejpeg
 
+from fgvc._support.reports import write_outputs
+from fgvc._support.tables import csv_table
 from fgvc.answers import Answer
 from fgvc.classifier import Classifier
-from fgvc.framing import Frame
 from fgvc.images import decode
-from fgvc.outputs import write_outputs
-from fgvc.tables import csv_table
+from fgvc.images.framing import Frame
 from fgvc_bench.evaluation import diagrams, scores, trust
 from fgvc_bench.evaluation.outcomes import Outcome
-from fgvc_bench.templates import render_page
+from fgvc_bench.report.templates import render_page
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import Skipped
 

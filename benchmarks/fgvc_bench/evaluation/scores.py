@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import sqrt
 from typing import NamedTuple
 
-from fgvc.files import Record
+from fgvc._support.files import Record
 from fgvc_bench.evaluation.outcomes import Outcome
 
 _Z = 1.96

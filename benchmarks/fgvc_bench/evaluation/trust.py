@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from fgvc.answers import Answer
-from fgvc.calibration import is_unknown
+from fgvc.bundle.calibration import is_unknown
 from fgvc_bench.evaluation.outcomes import Outcome
 from fgvc_bench.evaluation.scores import Accuracy
 

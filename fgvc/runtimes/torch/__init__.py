@@ -14,7 +14,7 @@ def runtime_for(options: RuntimeOptions) -> type[Runtime]:
         from fgvc.runtimes.torch.cpu import TorchCpuRuntime
 
         return TorchCpuRuntime
-    from fgvc.runtimes.gpu import find_gpu
+    from fgvc.runtimes.gpu.device import find_gpu
 
     find_gpu(options.gpu_index)  # First, since importing torch takes seconds.
     if options.compile:

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import torch
 
-from fgvc.agreement import Outputs
 from fgvc.bundle import GraphFile
+from fgvc.bundle.agreement import Outputs
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
 from fgvc.runtimes.torch.network import Network
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxscript.rewriter import pattern
 
-from fgvc.runtimes.fusion import fused_model
+from fgvc.runtimes.gpu.fusion import fused_model
 
 _OURS = "fgvc"
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from fgvc.errors import RuntimeUnavailableError
-from fgvc.runtimes.replay import DeviceBuffer, GpuRuntime, Launch
+from fgvc.runtimes.gpu.replay import DeviceBuffer, GpuRuntime, Launch
 from fgvc.runtimes.torch.network import Network, compiled
 
 logger = logging.getLogger(__name__)

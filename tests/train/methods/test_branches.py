@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fgvc_train.backbone import create_backbone
+from fgvc_train.backbones import create_backbone
 from fgvc_train.errors import SettingsError
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from tests.support import FAMILIES, SIZE, build, disturb

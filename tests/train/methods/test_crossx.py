@@ -5,8 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from fgvc_export.modules import in_fp16, in_fp32
-from fgvc_train.backbone import MIDDLE, MapShape
+from fgvc_export.graph.modules import in_fp16, in_fp32
+from fgvc_train.backbones import MIDDLE, MapShape
 from fgvc_train.errors import SettingsError
 from fgvc_train.methods.crossx import FoldedMerge, Merge, c3s_loss, cross_layer_loss
 from tests.support import FAMILIES, batch_for, build, disturb, images_for

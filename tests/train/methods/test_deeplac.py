@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import fgvc
-from fgvc.agreement import require_agreement
-from fgvc.probes import probe_images
+from fgvc.bundle.agreement import require_agreement
+from fgvc.bundle.probes import probe_images
+from fgvc_train.engine.loop import Trainer
 from fgvc_train.errors import SettingsError
-from fgvc_train.loop import Trainer
 from fgvc_train.methods.deeplac import DeepLac
 from fgvc_train.training import train
 from tests.support import FAMILIES, SIZE, batch_for, build, disturb, images_for, tiny_request

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fgvc.agreement import agreeing_share, require_agreement
+from fgvc.bundle.agreement import agreeing_share, require_agreement
 from fgvc.errors import VerificationError
 
 

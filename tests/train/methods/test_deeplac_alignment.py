@@ -9,7 +9,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 from fgvc.images import decode
-from fgvc_train.augment import plain_view, random_view
+from fgvc_train.data.augment import plain_view, random_view
 from fgvc_train.methods.deeplac.boxes import into_photo, into_view
 from fgvc_train.methods.deeplac.information import MutualInformation, standardise
 from fgvc_train.methods.deeplac.localiser import localisation_loss

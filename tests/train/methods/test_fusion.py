@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from fgvc_train.feed import Batch
+from fgvc_train.data.feed import Batch
 from fgvc_train.methods.fusion import FusionHead
 from tests.support import build
 

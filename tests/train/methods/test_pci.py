@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fgvc_train.backbone import MIDDLE, Features
+from fgvc_train.backbones import MIDDLE, Features
 from fgvc_train.errors import SettingsError
 from fgvc_train.methods.pci import Interaction, contrastive_loss, partner_rows
 from fgvc_train.training import train

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import fgvc
-from fgvc.probes import probe_images
-from fgvc_train.backbone import MapShape
+from fgvc.bundle.probes import probe_images
+from fgvc_train.backbones import MapShape
+from fgvc_train.engine.schedule import create_optimizer, plan
 from fgvc_train.errors import SettingsError
 from fgvc_train.methods.racnn.method import ranking_loss
 from fgvc_train.methods.racnn.network import Scales
 from fgvc_train.methods.racnn.proposal import ProposalNet
 from fgvc_train.methods.racnn.zoom import Zoom, mask_slopes
-from fgvc_train.schedule import create_optimizer, plan
 from tests.support import FAMILIES, SIZE, batch_for, build, disturb, images_for, photos_in
 
 CENTRAL = torch.tensor([[0.5, 0.5, 0.25]])

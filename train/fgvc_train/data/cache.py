@@ -17,10 +17,10 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from fgvc.colour import Pixels
-from fgvc.formats import ImageSource
-from fgvc.framing import Frame, Preprocessing
 from fgvc.images import Picture, decode
+from fgvc.images.colour import Pixels
+from fgvc.images.formats import ImageSource
+from fgvc.images.framing import Frame, Preprocessing
 from fgvc_train.data.photos import Photo, PhotoSet
 from fgvc_train.data.store import mark_used, store_at
 

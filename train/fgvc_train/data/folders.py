@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from fgvc.walking import HIDDEN, entries, is_visible, printable, walk
+from fgvc._support.walking import HIDDEN, entries, is_visible, printable, walk
 from fgvc_train.data.photos import SPLIT_NAMES, Photo, PhotoSet, Skipped, Split
 from fgvc_train.errors import DataError
 

@@ -10,11 +10,11 @@ from urllib.parse import unquote_to_bytes
 
 from pydantic import Field, field_serializer, field_validator
 
-from fgvc.files import Record
-from fgvc.formats import ImageSource
-from fgvc.framing import Frame
+from fgvc._support.files import Record
+from fgvc._support.walking import printable
 from fgvc.images import decode
-from fgvc.walking import printable
+from fgvc.images.formats import ImageSource
+from fgvc.images.framing import Frame
 
 Split = Literal["train", "val", "test"]
 # x1, y1, x2, y2 in pixels of the upright photo

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from fgvc._support.files import sha256
+from fgvc._support.machine import usable_cores
+from fgvc._support.parallel import chunks, map_ahead
+from fgvc._support.progress import progress_bar
 from fgvc.errors import ImageError
-from fgvc.files import sha256
-from fgvc.formats import require_image, too_large_for_memory
 from fgvc.images import Picture, decode
-from fgvc.machine import usable_cores
-from fgvc.parallel import chunks, map_ahead
-from fgvc.progress import progress_bar
+from fgvc.images.formats import require_image, too_large_for_memory
 from fgvc_train.data.cache import THUMBNAIL, Copy, PhotoCache
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 

@@ -12,7 +12,7 @@ from functools import cache
 from math import nan
 from pathlib import Path
 
-from fgvc.files import write_atomically
+from fgvc._support.files import write_atomically
 from fgvc_train.errors import SettingsError
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from fgvc.command import application, run
+from fgvc._support.command import application, run
 from fgvc.errors import FgvcError
 from fgvc_train.cli import parse_changes
 

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fgvc.files import sha256
-from fgvc_train.backbone import create_backbone
+from fgvc._support.files import sha256
+from fgvc_train.backbones import create_backbone
 from fgvc_train.config import RunConfig
+from fgvc_train.config.request import resolve_settings
 from fgvc_train.data import PhotoSet
 from fgvc_train.errors import SettingsError
 from fgvc_train.importing.foreign import Foreign
 from fgvc_train.importing.labels import benchmark_labels, listed_labels
 from fgvc_train.importing.layouts import recognise
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class
-from fgvc_train.request import resolve_settings
 from fgvc_train.run import Run
-from fgvc_train.run_folder import Stage, claim
-from fgvc_train.tensors import save_tensors
+from fgvc_train.run.folder import Stage, claim
+from fgvc_train.run.tensors import save_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc.files import Record
-from fgvc_train.backbone import Backbone, Normalise
+from fgvc._support.files import Record
+from fgvc_train.backbones import Backbone, Normalise
 from fgvc_train.config import RunConfig
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.data.feed import Batch, Feed
+from fgvc_train.engine.linear import log_shares
 from fgvc_train.errors import SettingsError
-from fgvc_train.feed import Batch, Feed
-from fgvc_train.linear import log_shares
-from fgvc_train.recipe import Recipe
 
 Tensors = dict[str, Tensor]
 

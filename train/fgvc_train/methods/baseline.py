@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
-from fgvc_train.backbone import Backbone
+from fgvc_train.backbones import Backbone
 from fgvc_train.config import RunConfig
-from fgvc_train.feed import Batch
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.data.feed import Batch
 from fgvc_train.methods.base import Method, Tensors, set_linear
 from fgvc_train.methods.plain import PlainClassifier
-from fgvc_train.recipe import Recipe
 
 
 class Baseline(Method):

@@ -2,7 +2,7 @@
 
 from timm.layers import resample_abs_pos_embed
 
-from fgvc_train.backbone import Backbone, TransformerBackbone, create_backbone
+from fgvc_train.backbones import Backbone, TransformerBackbone, create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.errors import SettingsError
 

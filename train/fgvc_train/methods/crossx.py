@@ -16,13 +16,13 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc.files import Record
-from fgvc_train.backbone import Backbone, Features, MapShape, StageEnd
+from fgvc._support.files import Record
+from fgvc_train.backbones import Backbone, Features, MapShape, StageEnd
 from fgvc_train.config import RunConfig
-from fgvc_train.feed import Batch
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.data.feed import Batch
 from fgvc_train.methods.base import Method, Tensors, set_linear
 from fgvc_train.methods.plain import heat_map
-from fgvc_train.recipe import Recipe
 
 
 class CrossXSettings(Record):

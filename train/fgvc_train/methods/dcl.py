@@ -15,11 +15,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc.files import Record
-from fgvc_train.backbone import Backbone
+from fgvc._support.files import Record
+from fgvc_train.backbones import Backbone
 from fgvc_train.config import RunConfig
+from fgvc_train.data.feed import Batch
 from fgvc_train.errors import SettingsError
-from fgvc_train.feed import Batch
 from fgvc_train.methods.base import Tensors
 from fgvc_train.methods.baseline import Baseline
 from fgvc_train.methods.plain import PlainClassifier

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.backbone import Features
-from fgvc_train.feed import Feed
-from fgvc_train.linear import fit_linear, log_shares
+from fgvc_train.backbones import Features
+from fgvc_train.data.feed import Feed
+from fgvc_train.engine.linear import fit_linear, log_shares
 from fgvc_train.methods.plain import heat_map
 
 _LENGTH = 16

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fgvc_train.backbone import Backbone, Features
+from fgvc_train.backbones import Backbone, Features
 from fgvc_train.methods.base import Tensors
 
 

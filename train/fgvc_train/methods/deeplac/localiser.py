@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.backbone import Backbone
+from fgvc_train.backbones import Backbone
 from fgvc_train.methods.deeplac.boxes import corners, is_known
 
 _SMALLEST_SIDE = 0.05

@@ -8,9 +8,10 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from fgvc_train.backbone import Backbone
+from fgvc_train.backbones import Backbone
 from fgvc_train.config import RunConfig
-from fgvc_train.feed import Batch, Feed
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.data.feed import Batch, Feed
 from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from fgvc_train.methods.deeplac.boxes import into_view
@@ -24,7 +25,6 @@ from fgvc_train.methods.deeplac.targets import ACTIVATION_PARTS, activation_boxe
 from fgvc_train.methods.deeplac.templates import fit_templates
 from fgvc_train.methods.deeplac.valve import alignment_energy, valve
 from fgvc_train.methods.fusion import FusionHead
-from fgvc_train.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fgvc_train.backbone import Backbone
+from fgvc_train.backbones import Backbone
 from fgvc_train.methods.base import Tensors
 from fgvc_train.methods.deeplac.localiser import Localiser
 from fgvc_train.methods.deeplac.poses import Poses, cut, upright

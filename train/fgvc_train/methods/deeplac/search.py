@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.backbone import Normalise
+from fgvc_train.backbones import Normalise
 from fgvc_train.methods.deeplac.information import MutualInformation, standardise
 from fgvc_train.methods.deeplac.poses import Poses, cut, move_table, moved
 from fgvc_train.methods.deeplac.settings import DeepLacSettings

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from fgvc.files import Record
+from fgvc._support.files import Record
 
 
 class DeepLacSettings(Record):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.backbone import Backbone
+from fgvc_train.backbones import Backbone
 from fgvc_train.data import Photo
-from fgvc_train.feed import Batch
+from fgvc_train.data.feed import Batch
 from fgvc_train.methods.deeplac.boxes import corners, into_photo
 from fgvc_train.methods.plain import activation_map
 

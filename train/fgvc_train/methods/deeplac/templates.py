@@ -11,7 +11,7 @@ import torch
 from sklearn.cluster import spectral_clustering
 from torch import Tensor
 
-from fgvc_train.feed import Batch
+from fgvc_train.data.feed import Batch
 from fgvc_train.methods.deeplac.boxes import into_view, is_known
 from fgvc_train.methods.deeplac.information import MutualInformation, standardise
 from fgvc_train.methods.deeplac.poses import upright

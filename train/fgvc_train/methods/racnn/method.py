@@ -8,10 +8,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc.files import Record
-from fgvc_train.backbone import Backbone
+from fgvc._support.files import Record
+from fgvc_train.backbones import Backbone
 from fgvc_train.config import RunConfig
-from fgvc_train.feed import Batch, Feed
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.data.feed import Batch, Feed
 from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from fgvc_train.methods.fusion import FusionHead
@@ -19,7 +20,6 @@ from fgvc_train.methods.plain import activation_map
 from fgvc_train.methods.racnn.network import Closeup, Scales, ZoomingClassifier, look, squares_of
 from fgvc_train.methods.racnn.proposal import MIN_HALF_SIDE, ProposalNet
 from fgvc_train.methods.racnn.zoom import Gradient, Zoom
-from fgvc_train.recipe import Recipe
 
 _SCALES = 3
 # Of the parent's side. A smaller error in a square is squared, a larger one is not.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fgvc_train.backbone import Backbone, Features
+from fgvc_train.backbones import Backbone, Features
 from fgvc_train.methods.base import Tensors
 from fgvc_train.methods.fusion import FusionHead
 from fgvc_train.methods.racnn.proposal import ProposalNet

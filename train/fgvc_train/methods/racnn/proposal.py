@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fgvc_train.backbone import MapShape
+from fgvc_train.backbones import MapShape
 from fgvc_train.methods.sampling import centred_grid
 
 # The paper's rule: a square keeps at least a third of its parent's side.

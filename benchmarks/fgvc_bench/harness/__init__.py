@@ -1,0 +1,1 @@
+"""What the suites measure with: servers, peers, clients and timers."""

@@ -1,0 +1,170 @@
+"""Does DCL cost nothing at inference? Its file and its time, against the baseline's."""
+
+import logging
+import random
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import fgvc
+from fgvc.bundle import Bundle
+from fgvc.bundle.manifest import MAIN_GRAPH
+from fgvc.bundle.probes import probe_images
+from fgvc_bench.harness.structure import structure_of
+from fgvc_bench.harness.timing import Ratio, interleave
+from fgvc_bench.models.heavier import HeavierRun
+from fgvc_bench.models.subjects import Target, brief_run, export_beside
+from fgvc_bench.report import Section
+from fgvc_export.exporting import Formats
+
+logger = logging.getLogger(__name__)
+
+MARGIN = 0.02
+_FEWEST_LOADS = 5
+# A small model's loads differ by 2 to 3 %, so its time is better spent on more of those.
+_SECONDS_PER_LOAD, _ROUNDS_PER_LOAD = 2, 25
+# An interval this narrow lies within the margin or outside it, unless its ratio is near the edge.
+_NARROW = 0.015
+ROLES = ("dcl", "baseline", "heavier")
+
+
+class Rivals(NamedTuple):
+    dcl: Bundle
+    baseline: Bundle
+    heavier: Bundle
+
+
+class Ratios(NamedTuple):
+    """Each one's time over the baseline's. `itself` is the baseline, loaded a second time."""
+
+    dcl: Ratio
+    itself: Ratio
+    heavier: Ratio
+
+
+def make_rival(folder: Path, role: str, backbone: str, size: int, formats: Formats) -> Bundle:
+    logger.info("Preparing %s (%s, %d px)", role, backbone, size)
+    run = brief_run(folder / role, "dcl" if role == "dcl" else "baseline", backbone, size)
+    if role == "heavier":
+        run = HeavierRun(run.folder, run.config)
+    return export_beside(run, formats)
+
+
+def make_rivals(folder: Path, backbone: str, size: int, formats: Formats) -> Rivals:
+    return Rivals(*(make_rival(folder, role, backbone, size, formats) for role in ROLES))
+
+
+def judge(ratios: Ratios) -> str:
+    """Only a test that passes a model against itself, and refutes a heavier one, says anything."""
+
+    def passes(ratio: Ratio) -> bool:
+        return ratio.low >= 1 - MARGIN and ratio.high <= 1 + MARGIN
+
+    if not passes(ratios.itself) or ratios.heavier.low <= 1 + MARGIN:
+        return "inconclusive"
+    if passes(ratios.dcl):
+        return "verified"
+    return "refuted" if ratios.dcl.low > 1 + MARGIN else "inconclusive"
+
+
+def overall(verdicts: Iterable[str | None]) -> str:
+    found = set(verdicts)
+    return next((worse for worse in ("refuted", "inconclusive") if worse in found), "verified")
+
+
+def compare_structure(rivals: Rivals) -> Section:
+    rows = []
+    for file in rivals.dcl.variants(MAIN_GRAPH, "cpu").values():
+        structures = {role: structure_of(b.folder / file) for role, b in rivals._asdict().items()}
+        for role, structure in structures.items():
+            rows.append(
+                {
+                    "File": file,
+                    "Model": role,
+                    "Operators": len(structure.operators),
+                    "Weights": structure.weights,
+                    "MACs": structure.macs,
+                    "Same as baseline": structure == structures["baseline"],
+                }
+            )
+    same = all(row["Same as baseline"] for row in rows if row["Model"] == "dcl")
+    blind = any(row["Same as baseline"] for row in rows if row["Model"] == "heavier")
+    manifest = rivals.dcl.manifest
+    return Section(
+        title=f"Zero overhead, structure: {manifest.backbone} at {manifest.preprocessing.size} px",
+        notes=[
+            "The same means the same operators in order, with equal attributes, types and shapes."
+        ],
+        rows=rows,
+        verdict="refuted" if not same else "inconclusive" if blind else "verified",
+    )
+
+
+def compare_time(
+    rivals: Rivals, targets: Sequence[Target], batches: Sequence[int], seconds: float
+) -> Section:
+    """Up to about `seconds` for each target and batch size. It stops once an interval is narrow."""
+    rows = []
+    for target in targets:
+        if not all(map(target.suits, rivals)):
+            continue
+        logger.info("Timing DCL against the baseline on %s", target)
+        for batch in batches:
+            ratios, loads = _ratios(rivals, target, batch, seconds)
+            rows.append(
+                {
+                    "Runtime": str(target),
+                    "Batch": batch,
+                    "Loads": loads,
+                    "DCL / baseline": ratios.dcl,
+                    "Control: itself": ratios.itself,
+                    "Control: heavier": ratios.heavier,
+                    "Verdict": judge(ratios),
+                }
+            )
+    manifest = rivals.dcl.manifest
+    return Section(
+        title=f"Zero overhead, time: {manifest.backbone} at {manifest.preprocessing.size} px",
+        notes=[
+            "The models take turns in random order, and each call is compared with the baseline's "
+            "in the same round. On a CPU they run on one thread and are timed by CPU time, which "
+            "other programs barely change. Each fresh load of the models gives one median ratio, "
+            "and the 95 % interval is over those. Verified means that the interval lies within "
+            f"±{MARGIN:.0%} for DCL and for the baseline against itself, and wholly above that for "
+            "the heavier model. If inconclusive, allow more --seconds."
+        ],
+        rows=rows,
+        verdict=overall(str(row["Verdict"]) for row in rows),
+    )
+
+
+def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple[Ratios, int]:
+    size = rivals.dcl.manifest.preprocessing.size
+    bundles = [*rivals._asdict().items(), ("itself", rivals.baseline)]
+    clock = time.perf_counter if target.on_gpu else time.process_time
+    # By the same clock, so that a busy machine takes longer rather than measures less.
+    images, deadline = probe_images(batch, size, size), clock() + seconds
+    estimates = {role: list[float]() for role in Ratios._fields}
+    # Where its weights land in memory shifts a model's time for as long as it stays loaded. More
+    # calls would never average that out, so the load is the unit that is repeated.
+    while True:
+        random.shuffle(bundles)
+        with ExitStack() as stack:
+            calls = {}
+            for role, bundle in bundles:
+                loaded = fgvc.load(bundle.folder, max_batch=batch, threads=1, **target._asdict())
+                calls[role] = partial(stack.enter_context(loaded).runtime.run, images)
+            span = min(_SECONDS_PER_LOAD, seconds / _FEWEST_LOADS)
+            times = interleave(calls, span, clock=clock, most_rounds=_ROUNDS_PER_LOAD)
+        for role, values in estimates.items():
+            values.append(float(np.median(np.log(times[role] / times["baseline"]))))
+        if (loads := len(estimates["dcl"])) >= _FEWEST_LOADS:
+            ratios = Ratios(*map(Ratio.of, estimates.values()))
+            # By width alone: stopping at a welcome verdict would make that verdict likelier.
+            if all(r.high / r.low < 1 + _NARROW for r in ratios[:2]) or clock() > deadline:
+                return ratios, loads

@@ -1,0 +1,1 @@
+"""What export measures on the files that it wrote."""

@@ -1,0 +1,1 @@
+"""Plumbing that the commands share. Nothing here knows about models."""

@@ -1,0 +1,123 @@
+"""`fgvc-classify`."""
+
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fgvc
+from fgvc._support.command import (
+    Cascade,
+    Cluster,
+    Cpus,
+    Device,
+    Gpus,
+    RuntimeName,
+    Variant,
+    application,
+    run,
+)
+from fgvc.errors import FgvcError
+
+
+def classify_command(
+    bundle: Annotated[Path, Argument(help="A folder that fgvc-export wrote.")],
+    paths: Annotated[
+        list[Path], Argument(metavar="PATH...", help="Photos, and folders of any depth.")
+    ],
+    out: Annotated[
+        Path | None, Option(help="A .csv or .jsonl file.  [default: a table in the terminal]")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Keep the rows in --out, and add those that it lacks.")
+    ] = False,
+    top_k: Annotated[int, Option(min=1, max=1000, help="Classes in each row of --out.")] = 3,
+    overlays: Annotated[
+        Path | None, Option(help="Write each photo with its heat map to this folder.")
+    ] = None,
+    runtime: RuntimeName = "auto",
+    variant: Variant = "auto",
+    cascade: Cascade = True,
+    device: Device = "auto",
+    ray: Cluster = None,
+    cpus: Cpus = 2,
+    gpus: Gpus = 0,
+) -> None:
+    """Classify photos and folders. A file that cannot be read gets a row with its error.
+
+    \b
+    Examples:
+      fgvc-classify models/dcl bird.jpg
+      fgvc-classify models/dcl photos/ --out results.csv
+      fgvc-classify models/dcl photos/ --out results.csv --resume
+    """
+    if resume and not out:
+        raise FgvcError("--resume continues a file. Name it with --out.")
+    if ray and device != "auto":
+        raise FgvcError("With --ray, use --gpus in place of --device.")
+    from fgvc._support.progress import progress_bar
+    from fgvc.bundle import Bundle
+    from fgvc.classify.finding import find_files
+    from fgvc.classify.job import Job
+    from fgvc.classify.results import ResultFile
+    from fgvc.classify.terminal import Table
+
+    manifest, job = Bundle.open(bundle).manifest, Job(top_k, overlays)
+    files = partial(find_files, paths, [path for path in (out, overlays) if path])
+    if not (total := sum(1 for _ in files())):
+        raise FgvcError(f"There are no files in {paths[0]}. Name photos, or folders of them.")
+    file = ResultFile(out, job, manifest.version, resume) if out else None
+    load = partial(
+        fgvc.load,
+        bundle.absolute() if ray else bundle,
+        runtime=runtime,
+        variant=variant,
+        cascade=cascade,
+        device=device,
+    )
+    counts: Counter[str] = Counter()
+    with ExitStack() as stack:
+        if ray:
+            from fgvc._support.ray import Share, connected
+            from fgvc.classify.ray import run_on_cluster
+
+            stack.enter_context(connected(ray, share := Share(cpus, gpus)))
+            classify = partial(run_on_cluster, load, share, job)
+        else:
+            classify = partial(job.run, stack.enter_context(load()))
+        rows = Table(manifest.labels) if file is None else stack.enter_context(file)
+        earlier = 0 if file is None else len(file)
+        results = classify(f for f in files() if file is None or not file.has(f.path))
+        bar = stack.enter_context(progress_bar())
+        try:
+            for result in bar.track(results, total, min(earlier, total), description="Classifying"):
+                kind = "classified" if result.answer else "failed" if result.error else "others"
+                counts.update({kind: 1, "unknown": bool(result.answer and result.answer.unknown)})
+                if kind != "others":
+                    rows.add(result)
+        except KeyboardInterrupt:
+            if out:
+                print(f"Stopped. {out} is whole so far: add --resume to go on.", file=sys.stderr)
+            raise
+    print(_summary(counts, earlier, out), file=sys.stdout if out else sys.stderr)
+    if not counts["classified"] and not earlier:
+        raise FgvcError("No photo could be read.")
+
+
+def _summary(counts: Counter[str], earlier: int, out: Path | None) -> str:
+    parts = [
+        f"Classified {counts['classified']:,} photo(s), of which {counts['unknown']:,} unknown.",
+        counts["failed"] and f"{counts['failed']:,} could not be read; their rows say why.",
+        counts["others"] and f"Left out {counts['others']:,} file(s) of other kinds.",
+        earlier and f"Kept {earlier:,} earlier row(s).",
+        out and f"The results are in {out}.",
+    ]
+    return " ".join(str(part) for part in parts if part)
+
+
+def main() -> None:
+    run(application(classify_command), extras="cpu")

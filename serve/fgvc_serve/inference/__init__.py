@@ -1,0 +1,1 @@
+"""Inference: from an upload to a model's outputs."""

@@ -1,0 +1,1 @@
+"""The server as one process, as several, or on a Ray cluster."""

@@ -1,0 +1,74 @@
+"""What the defaults and `--recipe auto` choose. docs/training.md has the measurements behind it."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from fgvc_train.backbones import Backbone
+from fgvc_train.config.recipe import Recipe
+from fgvc_train.methods.base import Method
+
+# ConvNeXt and ViT, which have no batch norm, come with features that are easier to harm than to
+# better.
+_GENTLE = {
+    "epochs": 10,
+    "warm_start": True,
+    "lr": 3e-5,
+    "head_lr_factor": 3,
+    "first_lr_factor": 0.1,
+    "frozen": 0.5,
+    "label_smoothing": 0,
+}
+# From this side on, there are pixels to spare for the photo's edges.
+_DETAILED = 336
+# Training views on a CPU: some minutes' worth, or one epoch if that is more.
+_CPU_VIEWS = 3000
+# In fewer, a random head does not catch up with one that is fitted first.
+_SHORT_EPOCHS = 10
+
+
+def auto_backbone(size: int | None, on_gpu: bool) -> tuple[str, int]:
+    size = (448 if on_gpu else 224) if size is None else size
+    # DINOv2's patches of 14 px must fill the input, and half of it for the methods that zoom.
+    return "convnext_tiny.fb_in22k" if size % 28 else "vit_small_patch14_dinov2.lvd142m", size
+
+
+def auto_settings(
+    method: type[Method], backbone: Backbone, pretrained: bool, processes: int
+) -> dict[str, Any]:
+    """The recipe's fields and the method's settings."""
+    recipe = Recipe(
+        epochs=30,
+        batch_size=16 * processes,
+        optimizer="adamw",
+        lr=2e-4,
+        weight_decay=0.05,
+        warmup=0.1,
+        label_smoothing=0.1,
+        resize="crop",
+        zoom=(0.7, 1.15),
+        rotation=10,
+    )
+    settings = {**recipe.model_dump(), **method.auto_changes}
+    if pretrained and not any(isinstance(layer, nn.BatchNorm2d) for layer in backbone.modules()):
+        settings |= {**_GENTLE, **method.gentle_changes}
+        if backbone.size >= _DETAILED:
+            settings |= {"crop_fraction": 1, "zoom": (0.5, 1)}
+    return settings
+
+
+def auto_lengths(
+    recipe: Recipe, given: Collection[str], photos: int, pretrained: bool, on_gpu: bool
+) -> Recipe:
+    """The choices that depend on the number of photos, but for the fields that are `given`."""
+    epochs = recipe.epochs
+    if not on_gpu and "epochs" not in given:
+        epochs = max(1, min(epochs, round(_CPU_VIEWS / photos)))
+    chosen = {
+        "epochs": epochs,
+        # A pupil goes on nearing its teacher long after labels have nothing more to teach.
+        "first_stage_epochs": 3 * epochs if on_gpu else epochs,
+        "warm_start": recipe.warm_start or (pretrained and epochs < _SHORT_EPOCHS),
+    }
+    return recipe.model_copy(update={key: chosen[key] for key in chosen if key not in given})
