@@ -13,8 +13,7 @@ from PIL import Image
 
 from fgvc.bundle.probes import probe_images
 from fgvc_export.heldout import held_out_photos
-from fgvc_train.backbones import create_backbone
-from fgvc_train.backbones.weights import RANDOM
+from fgvc_train.backbones import RANDOM, create_backbone
 from fgvc_train.config import RunConfig
 from fgvc_train.config.auto import auto_settings
 from fgvc_train.config.request import TrainingRequest, resolve_settings

@@ -8,7 +8,7 @@ from fgvc_bench.evaluation.results import FILES
 from fgvc_bench.report import publish
 from fgvc_bench.report.page import write_page
 from fgvc_bench.suites.methods import Budget, compare_methods
-from fgvc_train.run.folder import Stage, claim
+from fgvc_train.run.folder import RunStatus, lock_folder
 
 
 def contents(folder):
@@ -60,6 +60,6 @@ def test_comparing_methods_stops_before_it_trains_any(birds, tmp_path):
 @pytest.mark.parametrize("name", [".photo.jpg.partial", ".lock", "skipped.csv"])
 def test_training_and_importing_leave_a_folder_with_any_file_of_the_users(tmp_path, name):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(FgvcError, match="not empty"), claim(tmp_path, True, Stage.NEW):
+    with pytest.raises(FgvcError, match="not empty"), lock_folder(tmp_path, True, RunStatus.NEW):
         pass
     assert contents(tmp_path) == {name: b"mine"}

@@ -16,50 +16,96 @@ logger = logging.getLogger(__name__)
 
 
 def train_command(
-    method: Annotated[str, Option(help=f"One of: {', '.join(METHODS)}.")],
-    data: Annotated[Path, Option(help="Class folders, a CSV of path,label, or a benchmark set.")],
-    out: Annotated[Path | None, Option(help="The run's folder.  [default: runs/METHOD]")] = None,
+    method: Annotated[str, Option(help=f"The method to train: {', '.join(METHODS)}.")],
+    data: Annotated[
+        Path,
+        Option(
+            help="The labelled photos: a folder with a subfolder for each class, a CSV file with "
+            "the columns path and label, or a benchmark set such as CUB-200-2011."
+        ),
+    ],
+    out: Annotated[
+        Path | None, Option(help="The folder to save the run in.  [default: runs/METHOD]")
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue an interrupted run.")] = False,
     recipe: Annotated[
         Literal["auto", "paper"] | None,
-        Option(help="Fitted to the backbone and machine, or as published.  [default: auto]"),
+        Option(
+            help="The hyperparameters. auto chooses them for your backbone, device and data, and "
+            "paper follows the method's published schedule.  [default: auto]"
+        ),
     ] = None,
     backbone: Annotated[
-        str | None, Option(help="A timm model's name.  [default: DINOv2-S]")
+        str | None,
+        Option(help="The name of a timm model to use as the backbone.  [default: DINOv2-S]"),
     ] = None,
     weights: Annotated[
         str | None,
-        Option(help="The backbone's first weights: pretrained (default), none, or a file."),
+        Option(
+            help="The backbone's initial weights: pretrained, none for random weights, or the "
+            "path of a file.  [default: pretrained]"
+        ),
     ] = None,
     init: Annotated[
         Path | None,
-        Option(metavar="RUN", help="Start from this run's backbone. Classes may differ."),
+        Option(
+            metavar="RUN",
+            help="Start from the trained backbone of the run in this folder. Its classes may "
+            "differ from yours.",
+        ),
     ] = None,
     size: Annotated[
-        int | None, Option(help="The input's side in pixels.  [default: 448; on a CPU, 224]")
+        int | None,
+        Option(help="The side of the square input in pixels.  [default: 448, or 224 on a CPU]"),
     ] = None,
-    epochs: Annotated[int | None, Option(help="In total, over the method's phases.")] = None,
-    batch_size: Annotated[int | None, Option(help="Photos per step.")] = None,
+    epochs: Annotated[
+        int | None, Option(help="The number of epochs, in total over all of the method's phases.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The number of photos in each optimiser step.")
+    ] = None,
     accumulate: Annotated[
-        int, Option(min=1, help="Take each batch in this many passes, to save memory.")
+        int,
+        Option(
+            min=1,
+            help="Accumulate each batch's gradients over this many passes, to use less memory.",
+        ),
     ] = 1,
     lr: Annotated[float | None, Option(help="The backbone's learning rate.")] = None,
     seed: Annotated[
-        int | None, Option(min=0, max=2**32, help="For the split and the training.  [default: 0]")
+        int | None,
+        Option(
+            min=0,
+            max=2**32,
+            help="The random seed for the validation split and for training.  [default: 0]",
+        ),
     ] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[
+        str, Option(help="The device to train on: auto, cpu, cuda or cuda:N.")
+    ] = "auto",
     resize: Annotated[
-        Literal["crop", "squash", "pad"] | None, Option(help="How a photo is made square.")
+        Literal["crop", "squash", "pad"] | None,
+        Option(help="How to make a photo square: crop its centre, squash it, or pad it."),
     ] = None,
     balance: Annotated[
-        bool, Option("--balance", help="Count rare classes as much as common ones.")
+        bool, Option("--balance", help="Give rare classes as much weight as common ones.")
     ] = False,
     cascade: Annotated[
-        bool, Option("--cascade", help="Also train a cheap first stage, for easy photos.")
+        bool,
+        Option(
+            "--cascade",
+            help="Also train a cascade's first stage: a cheaper model that answers the easy "
+            "photos by itself.",
+        ),
     ] = False,
     set_: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change the recipe or a method's setting."),
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a hyperparameter or one of the method's settings, as in "
+            "--set flip=false. You can repeat this option.",
+        ),
     ] = None,
 ) -> None:
     """Train a classifier on labelled photos.
@@ -93,7 +139,9 @@ def parse_changes(assignments: list[str] | None) -> dict[str, Any]:
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals:
-            raise typer.BadParameter(f"'{assignment}' is not KEY=VALUE.", param_hint="--set")
+            raise typer.BadParameter(
+                f"'{assignment}' must have the form KEY=VALUE.", param_hint="--set"
+            )
         try:
             changes[key.replace("-", "_")] = json.loads(value)
         except ValueError:

@@ -16,9 +16,9 @@ from fgvc_train.config import RunConfig
 from fgvc_train.config.request import resolve_settings
 from fgvc_train.data import PhotoSet
 from fgvc_train.data.feed import Batch
+from fgvc_train.engine.distributed import Resources
 from fgvc_train.engine.linear import spread_of
 from fgvc_train.engine.loop import Trainer
-from fgvc_train.engine.workplace import Workplace
 from fgvc_train.errors import RunError
 from fgvc_train.methods.base import Method, Tensors
 from fgvc_train.methods.baseline import Baseline
@@ -64,17 +64,17 @@ class FirstStage(Baseline):
         return {"loss": loss, "logits": logits, "embedding": embedding}
 
 
-def train_first_stage(run: Run, photos: PhotoSet, workplace: Workplace) -> None:
-    small, team = _first_stage_run(run), workplace.team
-    if team.ask_leader(small.weights_file.is_file):
+def train_first_stage(run: Run, photos: PhotoSet, resources: Resources) -> None:
+    small, group = _first_stage_run(run), resources.group
+    if group.on_main(small.weights_file.is_file):
         return
-    teacher = team.ask_leader(run.load_model)
-    teacher.to(workplace.device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    teacher = group.on_main(run.load_model)
+    teacher.to(resources.device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.manual_seed(run.config.seed)
     model = FirstStage(teacher)
     logger.info("Teaching the cascade's first stage, at %d px.", model.backbone.size)
-    team.ask_leader(lambda: small.folder.mkdir(exist_ok=True))
-    Trainer(small, model, photos, workplace).train()
+    group.on_main(lambda: small.folder.mkdir(exist_ok=True))
+    Trainer(small, model, photos, resources).train()
 
 
 def load_first_stage(run: Run, teacher: Method) -> FirstStage:

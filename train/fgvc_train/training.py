@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fgvc_train.backbones import Backbone, create_backbone
-from fgvc_train.backbones.weights import PRETRAINED, RANDOM
+from fgvc_train.backbones import PRETRAINED, RANDOM, Backbone, create_backbone
 from fgvc_train.config import RunConfig, auto
 from fgvc_train.config.request import (
     TrainingRequest,
@@ -17,18 +16,17 @@ from fgvc_train.config.request import (
     resolve_settings,
 )
 from fgvc_train.data import PhotoSet, prepare_photos, reopen_photos
-from fgvc_train.data.findings import report_photos, some
+from fgvc_train.data.findings import abbreviate, report_photos
 from fgvc_train.engine.device import choose_device
-from fgvc_train.engine.distributed import assemble
+from fgvc_train.engine.distributed import Resources, join_process_group
 from fgvc_train.engine.loop import Trainer
-from fgvc_train.engine.workplace import Workplace
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.first_stage import train_first_stage, with_length
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class, method_name
 from fgvc_train.methods.base import Method
 from fgvc_train.methods.branches import copy_weights
 from fgvc_train.run import Run
-from fgvc_train.run.folder import Stage, claim, stage_of
+from fgvc_train.run.folder import RunStatus, lock_folder, run_status
 
 logger = logging.getLogger(__name__)
 
@@ -41,60 +39,63 @@ class _Start(NamedTuple):
 
 def train(request: TrainingRequest) -> Run:
     device = choose_device(request.device)
-    team = assemble(device.place)
-    workplace = Workplace(device, team, request.accumulate)
-    with team, ExitStack() as claimed:
-        stage = team.ask_leader(partial(stage_of, request.out, request.resume))
-        begin = partial(_reopen, stage=stage) if stage else partial(_begin, workplace=workplace)
-        config, photos, backbone = team.ask_leader(partial(begin, request))
+    group = join_process_group(device)
+    resources = Resources(device, group, request.accumulate)
+    with group, ExitStack() as locks:
+        status = group.on_main(partial(run_status, request.out, request.resume))
+        begin = partial(_reopen, status=status) if status else partial(_begin, resources=resources)
+        config, photos, backbone = group.on_main(partial(begin, request))
         if request.cascade:
-            backbone.halved()  # A size that is too small must not show only after training.
+            backbone.halved()  # Fails now, rather than after training, if the size is too small.
         # Built before the folder is, so that settings which do not fit leave nothing behind.
         torch.manual_seed(config.seed)
         model = method_class(config.method)(config, backbone)
-        model.require_slices(workplace.slices)
-        team.ask_each(partial(_require_present, photos))
+        model.require_slices(resources.slices)
+        group.on_all(partial(_require_present, photos))
 
         def create() -> Run:
-            claimed.enter_context(claim(request.out, request.resume, stage))
+            locks.enter_context(lock_folder(request.out, request.resume, status))
             return Run.create(request.out, config, photos)
 
-        run = team.ask_leader(create)
+        run = group.on_main(create)
         try:
-            if stage == Stage.FINISHED:
+            if status == RunStatus.FINISHED:
                 logger.info("The model in %s has already been trained.", run.folder)
             else:
-                _describe(model, photos, workplace)
-                Trainer(run, model, photos, workplace).train()
+                _describe(model, photos, resources)
+                Trainer(run, model, photos, resources).train()
             del model, backbone  # The first stage needs the GPU's memory.
             if request.cascade:
-                train_first_stage(run, photos, workplace)
+                train_first_stage(run, photos, resources)
         except KeyboardInterrupt:
-            logger.warning("Stopped. Repeat the command with --resume to go on.")
+            logger.warning("Training was stopped. To continue, repeat the command with --resume.")
             raise
         except torch.OutOfMemoryError as error:
             raise RunError(
-                f"The GPU ran out of memory at {config.recipe.batch_size // workplace.slices} "
-                "photos a pass. Repeat the command with --resume --accumulate "
-                f"{2 * request.accumulate}, which halves that and keeps the batch size. If no "
-                "smaller pass is allowed, train in a new folder with a lower --size."
+                f"The GPU ran out of memory with {config.recipe.batch_size // resources.slices} "
+                "photos in each forward pass. Repeat the command with --resume --accumulate "
+                f"{2 * request.accumulate}, which halves that number and keeps the batch size. If "
+                "the passes cannot get smaller, train in a new folder with a lower --size."
             ) from error
         except OSError as error:
             raise RunError(
-                f"Training in {run.folder} stopped: {error}. Its last checkpoint is whole. Mend "
-                "that, and repeat the command with --resume."
+                f"Training in {run.folder} stopped: {error}. Its last checkpoint is intact. Fix "
+                "the cause, and repeat the command with --resume."
             ) from error
     return run
 
 
-def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
+def _begin(request: TrainingRequest, resources: Resources) -> _Start:
     method, origin, seed = method_name(request.method), request.origin(), request.seed or 0
-    kind, on_gpu = method_class(method), workplace.device.is_gpu
+    kind, on_gpu = method_class(method), resources.device.is_gpu
     earlier = request.earlier_run()
     if earlier:
         name, size = earlier.config.backbone, earlier.config.size
         if request.backbone not in (None, name):
-            raise SettingsError(f"The run in {earlier.folder} has {name}. Leave out --backbone.")
+            raise SettingsError(
+                f"--init reuses the backbone of {earlier.folder}, which is {name}. Leave out "
+                "--backbone."
+            )
     elif request.recipe == "paper":
         name, size = PAPER_BACKBONE, PAPER_SIZE
     else:
@@ -106,14 +107,16 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
     if request.recipe == "paper":
         defaults = kind.paper_recipe.model_dump()
     else:
-        defaults = auto.auto_settings(kind, backbone, origin != RANDOM, workplace.team.size)
+        defaults = auto.auto_settings(kind, backbone, origin != RANDOM, resources.group.size)
     if earlier:
         # How these photos must be framed does not depend on the recipe.
         framing = earlier.config.recipe.model_dump(include={"resize", "crop_fraction", "flip"})
         defaults |= framing | {"warm_start": True}
     recipe, settings = resolve_settings(method, defaults, request.changes)
-    spent = earlier.photos().trained_on() if earlier else ()
-    photos = prepare_photos(request.data, recipe.val_fraction, seed, recipe.cache(size), spent)
+    already_trained = earlier.photos().trained_on() if earlier else ()
+    photos = prepare_photos(
+        request.data, recipe.val_fraction, seed, recipe.cache(size), already_trained
+    )
     if request.recipe != "paper":
         count = len(photos.split("train"))
         recipe = auto.auto_lengths(recipe, request.changes, count, origin != RANDOM, on_gpu)
@@ -134,12 +137,12 @@ def _begin(request: TrainingRequest, workplace: Workplace) -> _Start:
     return _Start(config, photos, backbone)
 
 
-def _reopen(request: TrainingRequest, stage: Stage) -> _Start:
-    run, unbegun = Run.open(request.out), stage == Stage.CONFIGURED
+def _reopen(request: TrainingRequest, status: RunStatus) -> _Start:
+    run, not_started = Run.open(request.out), status == RunStatus.CONFIGURED
     config = with_length(run, request.changes)
-    require_same_settings(request, config, needs_origin=unbegun)
+    require_same_settings(request, config, needs_origin=not_started)
     photos = reopen_photos(request.data, run.photos(), config.cache)
-    if unbegun:
+    if not_started:
         backbone = _first_backbone(request, config.backbone, config.size, config.seed)
     else:
         backbone = create_backbone(config.backbone, config.size)
@@ -159,27 +162,30 @@ def _compare_classes(earlier: Run, photos: PhotoSet) -> None:
     before, now = set(earlier.config.labels), set(photos.labels)
     logger.info("Starting from the backbone of %s.", earlier.folder)
     if added := sorted(now - before):
-        logger.info("%d new class(es): %s.", len(added), some(added))
+        logger.info("The data adds %d new class(es): %s.", len(added), abbreviate(added))
     if lost := sorted(before - now):
         logger.warning(
-            "%d of its classes have no photos here, so the new model will not know them: %s.",
-            *(len(lost), some(lost)),
+            "%d of that run's classes have no photos in --data, so the new model will not know "
+            "them: %s.",
+            *(len(lost), abbreviate(lost)),
         )
 
 
 def _require_present(photos: PhotoSet) -> None:
     if not (path := photos.root / photos.photos[-1].path).is_file():
-        raise RunError(f"{path} is missing here. Give every machine the photos at the same path.")
+        raise RunError(
+            f"{path} is missing on this machine. Every machine needs the photos at the same path."
+        )
 
 
-def _describe(model: Method, photos: PhotoSet, workplace: Workplace) -> None:
-    config, recipe, processes = model.config, model.config.recipe, workplace.team.size
+def _describe(model: Method, photos: PhotoSet, resources: Resources) -> None:
+    config, recipe, processes = model.config, model.config.recipe, resources.group.size
     report_photos(photos, recipe.balance)
     logger.info(
         "Training %s with %s at %d px on %s%s: "
-        "%d epoch(s) of %s at a rate of %g, in batches of %d%s.",
-        *(config.method, config.backbone, config.size, workplace.device),
+        "%d epoch(s) with %s, a learning rate of %g and a batch size of %d%s.",
+        *(config.method, config.backbone, config.size, resources.device),
         f", in {processes} processes" if processes > 1 else "",
         *(recipe.epochs, recipe.optimizer, recipe.lr, recipe.batch_size),
-        f", with the first {recipe.frozen:.0%} of the backbone frozen" if recipe.frozen else "",
+        f". The first {recipe.frozen:.0%} of the backbone is frozen" if recipe.frozen else "",
     )

@@ -162,9 +162,9 @@ def test_the_loss_weighs_each_term_by_its_setting():
     batch = batch_for(model, [0, 1, 2])
     terms, outputs = model.losses(batch), model(batch.images)
     classification = model.cross_entropy(outputs["logits"], batch.labels)
-    pupils = [outputs["middle_logits"], outputs["merged_logits"]]
+    students = [outputs["middle_logits"], outputs["merged_logits"]]
     torch.testing.assert_close(
-        terms["cross_layer"], cross_layer_loss(outputs["last_logits"], pupils)
+        terms["cross_layer"], cross_layer_loss(outputs["last_logits"], students)
     )
     weighted = sum(weight * terms[name] for name, weight in weights.items())
     torch.testing.assert_close(terms["loss"], classification + weighted)

@@ -10,10 +10,9 @@ from torch.nn import functional as F
 
 from fgvc.images import decode
 from fgvc_train.data.augment import plain_view, random_view
-from fgvc_train.methods.deeplac.boxes import into_photo, into_view
-from fgvc_train.methods.deeplac.information import MutualInformation, standardise
+from fgvc_train.methods.deeplac.geometry import into_photo, into_view, move_table, moved, upright
 from fgvc_train.methods.deeplac.localiser import localisation_loss
-from fgvc_train.methods.deeplac.poses import move_table, moved, upright
+from fgvc_train.methods.deeplac.search import MutualInformation, standardise
 from fgvc_train.methods.deeplac.targets import object_and_detail
 from fgvc_train.methods.deeplac.templates import choose_templates
 from fgvc_train.methods.deeplac.valve import alignment_energy, valve

@@ -47,3 +47,15 @@ def test_spellings_are_accepted_and_an_unknown_name_lists_the_methods():
     assert method_name("D-C_L") == "dcl"
     with pytest.raises(SettingsError, match="baseline, dcl"):
         method_name("resnet")
+
+
+@pytest.mark.parametrize(("balance", "expected"), [(False, 0.1), (True, 0.5)])
+def test_balance_gives_a_rare_class_even_odds_where_photos_show_no_difference(balance, expected):
+    model = build("baseline", classes=2, balance=balance, label_smoothing=0)
+    labels = torch.tensor([0] * 9 + [1])
+    model.note_sampling(labels)
+    logits = torch.zeros(2, requires_grad=True)
+    for _ in range(200):
+        loss = model.cross_entropy(logits.expand(10, 2), labels)
+        logits = logits - 2 * torch.autograd.grad(loss, logits)[0]
+    assert logits.softmax(0)[1].item() == pytest.approx(expected, abs=0.01)

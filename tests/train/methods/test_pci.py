@@ -168,3 +168,15 @@ def test_a_batch_too_small_for_two_pairs_is_refused_and_leaves_no_run(birds, tmp
     with pytest.raises(SettingsError, match="--batch-size 4"):
         train(tiny_request("pci", birds, tmp_path / "run", changes={"batch_size": 3}))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_each_slice_of_pcis_batch_has_pairs_of_several_classes(count):
+    labels = [0, 0, 1, 1, 2, 2]
+    slices = build("pci").slices(list(range(6)), count)
+    assert len(slices) == count
+    assert {index for part in slices for index in part} == set(range(6))
+    for part in slices:
+        first, second = ([labels[index] for index in part[side::2]] for side in (0, 1))
+        assert first == second
+        assert len(set(first)) == len(first) > 1

@@ -214,8 +214,8 @@ def test_the_zoomed_scales_start_as_copies_of_the_first():
     phase_of(model, "proposals").prepare(None)
     images = images_for(model, 2)
     outputs = model(images)
-    for scale, closeup in enumerate(model.closeups, 2):
-        images = closeup.zoom(images, closeup.proposal(model.backbone(images).map))
+    for scale, stage in enumerate(model.zoom_stages, 2):
+        images = stage.zoom(images, stage.proposal(model.backbone(images).map))
         expected = model.heads[0](model.backbone.pool(model.backbone(images)))
         torch.testing.assert_close(outputs[f"scale{scale}_logits"], expected)
 

@@ -9,9 +9,9 @@ from fgvc_train.backbones import Backbone
 from fgvc_train.config.recipe import Recipe
 from fgvc_train.methods.base import Method
 
-# ConvNeXt and ViT, which have no batch norm, come with features that are easier to harm than to
-# better.
-_GENTLE = {
+# For pretrained ConvNeXts and ViTs, which have no batch norm. Harder fine-tuning damages their
+# features more than it improves them.
+_LIGHT_TUNING = {
     "epochs": 10,
     "warm_start": True,
     "lr": 3e-5,
@@ -20,11 +20,11 @@ _GENTLE = {
     "frozen": 0.5,
     "label_smoothing": 0,
 }
-# From this side on, there are pixels to spare for the photo's edges.
+# From this input size up, the whole photo fits in with enough detail, so its edges are kept.
 _DETAILED = 336
-# Training views on a CPU: some minutes' worth, or one epoch if that is more.
+# On a CPU, training sees about this many photos in all, but runs for at least one epoch.
 _CPU_VIEWS = 3000
-# In fewer, a random head does not catch up with one that is fitted first.
+# In fewer epochs, a random head does not catch up with one that is fitted first.
 _SHORT_EPOCHS = 10
 
 
@@ -52,7 +52,7 @@ def auto_settings(
     )
     settings = {**recipe.model_dump(), **method.auto_changes}
     if pretrained and not any(isinstance(layer, nn.BatchNorm2d) for layer in backbone.modules()):
-        settings |= {**_GENTLE, **method.gentle_changes}
+        settings |= {**_LIGHT_TUNING, **method.light_tuning_changes}
         if backbone.size >= _DETAILED:
             settings |= {"crop_fraction": 1, "zoom": (0.5, 1)}
     return settings
@@ -61,13 +61,13 @@ def auto_settings(
 def auto_lengths(
     recipe: Recipe, given: Collection[str], photos: int, pretrained: bool, on_gpu: bool
 ) -> Recipe:
-    """The choices that depend on the number of photos, but for the fields that are `given`."""
+    """The choices that depend on the number of photos, except the fields in `given`."""
     epochs = recipe.epochs
     if not on_gpu and "epochs" not in given:
         epochs = max(1, min(epochs, round(_CPU_VIEWS / photos)))
     chosen = {
         "epochs": epochs,
-        # A pupil goes on nearing its teacher long after labels have nothing more to teach.
+        # Distillation keeps improving for longer than training on labels does.
         "first_stage_epochs": 3 * epochs if on_gpu else epochs,
         "warm_start": recipe.warm_start or (pretrained and epochs < _SHORT_EPOCHS),
     }

@@ -16,21 +16,21 @@ class Recipe(Record):
     """The defaults are what most of the papers share. `--set` changes any field."""
 
     epochs: int = Field(ge=1)
-    # For the cascade's first stage. By default, as many again.
+    # For the cascade's first stage. By default, the same as `epochs`.
     first_stage_epochs: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=16, ge=2)
     optimizer: Literal["sgd", "adamw"] = "sgd"
-    # Of the backbones. New layers learn `head_lr_factor` times as fast.
+    # The backbones' learning rate. New layers learn `head_lr_factor` times as fast.
     lr: float = Field(gt=0)
     head_lr_factor: float = Field(default=10, gt=0)
-    # Of a backbone's first layer, against its last. Those between them lie geometrically between.
+    # The first backbone layer's rate relative to the last's. It rises geometrically between them.
     first_lr_factor: float = Field(default=1, gt=0, le=1)
     # The share of a backbone's depth, from its input on, that does not learn at all.
     frozen: float = Field(default=0, ge=0, le=1)
     # Fit the head on the frozen backbone before the first step.
     warm_start: bool = False
     weight_decay: float = Field(default=0, ge=0)
-    # Shares of a phase. The rate falls to a tenth at each of `lr_steps`; with none, as a cosine.
+    # Fractions of a phase. The rate is divided by 10 at each of `lr_steps`, or decays by cosine.
     warmup: float = Field(default=0, ge=0, lt=1)
     lr_steps: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()
     label_smoothing: float = Field(default=0, ge=0, lt=1)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from fgvc._support.files import sha256
 from fgvc.errors import invalid_fields
 from fgvc.images.framing import Preprocessing
-from fgvc_train.backbones.weights import PRETRAINED, RANDOM, weights_file
+from fgvc_train.backbones import PRETRAINED, RANDOM, weights_file
 from fgvc_train.config import RunConfig
 from fgvc_train.config.recipe import Recipe
 from fgvc_train.errors import RunError, SettingsError
@@ -47,7 +47,9 @@ class TrainingRequest:
         """What the backbone starts from, as `RunConfig.weights` records it."""
         if earlier := self.earlier_run():
             if self.weights:
-                raise SettingsError("--init brings the backbone's weights. Leave out --weights.")
+                raise SettingsError(
+                    "--init already sets the backbone's weights. Leave out --weights."
+                )
             return sha256(earlier.finished_weights())
         if self.weights in (None, PRETRAINED, RANDOM):
             return self.weights or PRETRAINED
@@ -62,7 +64,8 @@ def resolve_settings(
     known = [*kind.Settings.model_fields, *Recipe.model_fields]
     if unknown := chosen.keys() - set(known):
         raise SettingsError(
-            f"{method} has no setting {', '.join(sorted(unknown))}. It has: {', '.join(known)}."
+            f"{method} has no setting called {', '.join(sorted(unknown))}. Its settings are: "
+            f"{', '.join(known)}."
         )
     own = {key: chosen.pop(key) for key in kind.Settings.model_fields if key in chosen}
     try:
@@ -96,6 +99,6 @@ def require_same_settings(request: TrainingRequest, config: RunConfig, needs_ori
         if value is not None and value != before.get(key, value)
     ]:
         raise RunError(
-            f"The run in {request.out} began with other settings: {', '.join(changed)}. Repeat its "
-            "command with --resume, or train in a new folder."
+            f"The run in {request.out} was started with different settings: {', '.join(changed)}. "
+            "Repeat its original command with --resume, or train in a new folder."
         )

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from fgvc_train.data import folders, listing
 from fgvc_train.data.cache import PhotoCache
-from fgvc_train.data.findings import report_skipped, some
+from fgvc_train.data.findings import abbreviate, report_skipped
 from fgvc_train.data.official import read_official
 from fgvc_train.data.parts_csv import with_listed_parts
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 from fgvc_train.data.screening import screen
-from fgvc_train.data.spelling import first_twins, loosely
+from fgvc_train.data.spelling import first_near_duplicate, spelling_key
 from fgvc_train.data.split import hold_out, without_leaks
 from fgvc_train.errors import DataError
 
@@ -37,11 +37,11 @@ def prepare_photos(
     val_fraction: float,
     seed: int,
     cache: PhotoCache | None = None,
-    spent: Collection[str] = (),
+    already_trained: Collection[str] = (),
 ) -> PhotoSet:
-    """The readable photos, with a validation split that holds none of the digests `spent`."""
+    """The readable photos, with a validation split that avoids the digests `already_trained`."""
     found = find_photos(data)
-    if twins := first_twins(found.labels):
+    if twins := first_near_duplicate(found.labels):
         first, second = (next(p.path for p in found.photos if p.label == twin) for twin in twins)
         raise DataError(
             f"In {data}, the class {twins[0]!r} of {first!r} is nearly {twins[1]!r} of {second!r}. "
@@ -60,7 +60,7 @@ def prepare_photos(
             f"Training needs two classes or more, but {data} has {len(found.labels)} with "
             f"readable photos. {_LAYOUTS}"
         )
-    found = found.model_copy(update={"inherited": tuple(sorted(spent))})
+    found = found.model_copy(update={"inherited": tuple(sorted(already_trained))})
     found = without_leaks(only_classes(found, found.labels))
     return found if found.split("val") else hold_out(found, val_fraction, seed)
 
@@ -88,7 +88,9 @@ def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
         differences = {"Gone or changed": changes, "New": added}
         raise DataError(
             f"The photos in {data} are not those that the run began with. "
-            + "".join(f"{kind}: {some(paths)}. " for kind, paths in differences.items() if paths)
+            + "".join(
+                f"{kind}: {abbreviate(paths)}. " for kind, paths in differences.items() if paths
+            )
             + "Restore them, or train in a new folder."
         )
     return before.model_copy(update={"root": found.root}).holding(kept)
@@ -96,9 +98,9 @@ def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
 
 def only_classes(found: PhotoSet, labels: Collection[str]) -> PhotoSet:
     """Skips the photos of other classes, unless one of those looks like a misspelling."""
-    known, spellings = set(labels), {loosely(label): label for label in labels}
+    known, spellings = set(labels), {spelling_key(label): label for label in labels}
     for stranger in sorted({photo.label for photo in found.photos} - known):
-        if twin := spellings.get(loosely(stranger)):
+        if twin := spellings.get(spelling_key(stranger)):
             raise DataError(
                 f"The class {stranger!r} has no training photos, but {twin!r} has. If they are "
                 "one class, spell it alike everywhere."

@@ -1,4 +1,4 @@
-"""What a person should know of their photos before a week of training on them."""
+"""The summary of a data set, and the warnings about it, that are logged before training."""
 
 import logging
 from collections import Counter, defaultdict
@@ -18,29 +18,36 @@ _UNEVEN = 5
 def report_photos(photos: PhotoSet, balanced: bool) -> None:
     counts = Counter(photo.label for photo in photos.split("train"))
     logger.info(
-        "%d training, %d validation and %d test photos.",
+        "The data has %d training, %d validation and %d test photos.",
         *(len(photos.split(split)) for split in ("train", "val", "test")),
     )
     fewest, typical, most = min(counts.values()), median_low(counts.values()), max(counts.values())
-    logger.info("%d classes: %s.", len(counts), some(photos.labels))
+    logger.info("There are %d classes: %s.", len(counts), abbreviate(photos.labels))
     if fewest < most:
         logger.info("A class has %d to %d training photos, typically %d.", fewest, most, typical)
     if most < _RARE:
-        logger.warning("No class has %d training photos. More would help the most.", _RARE)
+        logger.warning(
+            "Every class has fewer than %d training photos. Adding photos is the best way to "
+            "improve accuracy.",
+            _RARE,
+        )
     elif rare := [f"{label} ({n})" for label, n in counts.most_common()[::-1] if n < _RARE]:
-        logger.warning("Rare classes, with under %d training photos: %s.", _RARE, some(rare))
+        logger.warning(
+            "These classes have fewer than %d training photos: %s.", _RARE, abbreviate(rare)
+        )
     if most >= _UNEVEN * fewest and not balanced:
         logger.warning(
-            "The model will favour the large classes. To count all alike, use --balance."
+            "The classes differ a lot in size, so the model will favour the large ones. To give "
+            "every class the same weight, use --balance."
         )
     for split, name in ("val", "validation"), ("test", "test"):
         present = {photo.label for photo in photos.split(split)}  # type: ignore[arg-type]
         if present and (absent := sorted(counts.keys() - present)):
-            logger.warning("Classes with no %s photo: %s.", name, some(absent))
+            logger.warning("These classes have no %s photo: %s.", name, abbreviate(absent))
     if conflicts := _conflicts(photos.photos):
         logger.warning(
-            "%d photo(s) stand under several labels. Keep the right one of each: %s.",
-            *(len(conflicts), some(conflicts, "; ")),
+            "%d photo(s) appear under more than one label. Keep only the correct copy: %s.",
+            *(len(conflicts), abbreviate(conflicts, "; ")),
         )
     report_skipped(photos.skipped)
 
@@ -51,13 +58,13 @@ def report_skipped(skipped: Iterable[Skipped]) -> None:
         by_reason[reason].append(path)
     commonest = sorted(by_reason.items(), key=lambda entry: -len(entry[1]))
     for reason, paths in commonest[:_REASONS_SHOWN]:
-        logger.warning("Skipped %s: %s", some(paths), reason)
+        logger.warning("Skipped %s: %s", abbreviate(paths), reason)
     if rest := [path for _, paths in commonest[_REASONS_SHOWN:] for path in paths]:
-        logger.warning("Skipped for other reasons: %s", some(rest))
+        logger.warning("Skipped for other reasons: %s", abbreviate(rest))
 
 
-def some(names: Sequence[str], separator: str = ", ") -> str:
-    """The first few, with no character that a terminal would obey."""
+def abbreviate(names: Sequence[str], separator: str = ", ") -> str:
+    """The first few names, with control characters escaped."""
     shown = separator.join(name if name.isprintable() else repr(name) for name in names[:_SHOWN])
     return shown + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
 

@@ -20,7 +20,8 @@ def read(root: Path) -> PhotoSet:
             return PhotoSet.of(root, _unsplit(root))
         raise DataError(
             f"In {root}, '{train}' could be one class among the folders beside it, or the training "
-            f"split. If it is the split, name {root / train}. If it is a class, rename its folder."
+            f"split. If it is the split, pass {root / train} as --data. If it is a class, rename "
+            "its folder."
         )
     if "train" in splits.values() or (folders and len(splits) == len(folders)):
         return PhotoSet.of(root, _splits(root, splits))
@@ -50,7 +51,7 @@ def _classes(root: Path, parent: str, split: Split, tops: set[Path]) -> Found:
             found = list(_files(root, path, unicodedata.normalize("NFC", name), split, tops))
             yield from found or [Skipped(printable(path), "The folder is empty.")]
         elif name.lower() != "parts.csv":
-            yield Skipped(printable(path), "It is in no class's folder.")
+            yield Skipped(printable(path), "It is not inside a class folder.")
 
 
 def _files(root: Path, folder: str, label: str, split: Split, tops: set[Path]) -> Found:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fgvc_train.data.photos import SPLIT_NAMES, Photo, PhotoSet, Skipped
-from fgvc_train.data.spelling import loosely
+from fgvc_train.data.spelling import spelling_key
 from fgvc_train.data.spreadsheet import read_rows
 
 
@@ -24,17 +24,18 @@ def _rows(file: Path) -> Iterator[Photo | Skipped]:
         if not label:
             yield Skipped(path, "It has no label.")
             continue
-        first, line = spellings.setdefault(loosely(label), (label, row.line))
+        first, line = spellings.setdefault(spelling_key(label), (label, row.line))
         if label != first:
             raise row.error(
-                f"the label {label!r} is nearly {first!r} of line {line}. Spell them alike if they "
-                "are one class, or else tell them apart by more than case and spaces."
+                f"the label {label!r} is nearly the same as {first!r} on line {line}. If they are "
+                "one class, spell them the same. If not, make them differ by more than letter "
+                "case and spaces."
             )
         split = SPLIT_NAMES.get(row.cells.get("split", "train").lower())
         if split is None:
             raise row.error(f"the split is '{row.cells['split']}'. Write train, val or test.")
         if (path, label, split) in listed:
-            yield Skipped(path, "It is listed twice, and counts once.")
+            yield Skipped(path, "It is listed twice, and is used only once.")
         else:
             listed.add((path, label, split))
             yield Photo(path=path, label=label, split=split)

@@ -48,8 +48,9 @@ def with_listed_parts(root: Path, photos: tuple[Photo, ...], data: Path) -> tupl
         names.add(name)
         if len(names) > MOST_PARTS:
             raise row.error(
-                f"'{name}' is one part too many, after {', '.join(sorted(names - {name}))}. "
-                f"Check its spelling, or keep at most {MOST_PARTS} parts."
+                f"the part '{name}' is new, but there can be at most {MOST_PARTS} parts, and the "
+                f"file already has {', '.join(sorted(names - {name}))}. Check its spelling, or "
+                "remove a part."
             )
         parts[path][name] = _box(row)
     if is_empty:
@@ -67,11 +68,11 @@ def _photo_path(row: Row, root: Path, spellings: dict[str, list[str]]) -> str:
     if path in matches:
         return path
     if len(matches) > 1:
-        raise row.error(f"'{path}' could be {' or '.join(matches)}. Spell it as the file is.")
+        raise row.error(f"'{path}' could be {' or '.join(matches)}. Use the exact letter case.")
     if not matches:
         raise row.error(
-            f"there is no photo '{path}' among the labelled ones. Write its path from {root} on, "
-            "or remove the row."
+            f"there is no photo '{path}' among the labelled ones. Write its path relative to "
+            f"{root}, or remove the row."
         )
     return matches[0]
 
@@ -80,7 +81,8 @@ def _box(row: Row) -> Box:
     x1, y1, x2, y2 = (row.number(corner) for corner in _CORNERS)
     if min(x2 - x1, y2 - y1) <= 1:
         raise row.error(
-            f"the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) is not over a pixel wide and "
-            "high. Give its top left and bottom right corners in pixels, not sizes or shares."
+            f"the box from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) must be more than one pixel wide "
+            "and high. Give its top left and bottom right corners in pixels, not sizes or "
+            "fractions."
         )
     return x1, y1, x2, y2

@@ -55,5 +55,7 @@ def _inspect(found: PhotoSet, photo: Photo, cache: PhotoCache | None) -> Iterato
         if x1 < x2 and y1 < y2:
             parts[name] = x1, y1, x2, y2
         else:
-            yield Skipped(photo.path, f"Only its box of '{name}', which lies outside the photo.")
+            yield Skipped(
+                photo.path, f"Its box for '{name}' lies outside the photo. Only the box is skipped."
+            )
     yield photo.model_copy(update={"parts": parts, "size": (width, height)})

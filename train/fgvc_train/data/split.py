@@ -20,18 +20,18 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
         labels[photo.digest].add(photo.label)
 
     held_out: set[str] = set()
-    spent = set(photos.inherited)
+    already_trained = set(photos.inherited)
     for members in digests.values():
         # A photo filed under two classes could not be scored.
         clear = [digest for digest in members if len(labels[digest]) == 1]
         count = max(0, min(max(1, round(fraction * len(members))), len(clear) - 1))
-        candidates = [digest for digest in clear if digest not in spent]
+        candidates = [digest for digest in clear if digest not in already_trained]
         candidates.sort(key=lambda digest: hashlib.sha256(f"{seed} {digest}".encode()).digest())
         held_out.update(candidates[:count])
     if not held_out:
         raise DataError(
-            f"No class in {photos.root} has two different photos, one of them not yet trained on, "
-            "so none can be held out to check the model. Add more photos."
+            f"No class in {photos.root} has a photo to spare for validation. That takes at least "
+            "two different photos, one of which no earlier run was trained on. Add more photos."
         )
     return photos.holding(
         photo.model_copy(update={"split": "val"})
@@ -42,9 +42,9 @@ def hold_out(photos: PhotoSet, fraction: float, seed: int) -> PhotoSet:
 
 
 def without_leaks(photos: PhotoSet) -> PhotoSet:
-    """A copy of a training photo would flatter every score, and one of a test photo tune on it."""
+    """Skip validation and test photos that were trained on, and validation copies of test ones."""
     trained, tested = ({p.digest: p.path for p in photos.split(s)} for s in ("train", "test"))
-    spent = set(photos.inherited)
+    already_trained = set(photos.inherited)
 
     def checked(photo: Photo) -> Photo | Skipped:
         if photo.split != "train" and photo.digest in trained:
@@ -53,8 +53,8 @@ def without_leaks(photos: PhotoSet) -> PhotoSet:
             )
         if photo.split == "val" and photo.digest in tested:
             return Skipped(photo.path, f"It is a copy of the test photo {tested[photo.digest]}.")
-        if photo.split != "train" and photo.digest in spent:
-            return Skipped(photo.path, "The run that this one starts from was trained on it.")
+        if photo.split != "train" and photo.digest in already_trained:
+            return Skipped(photo.path, "The run given as --init was trained on it.")
         return photo
 
     return photos.holding(map(checked, photos.photos))

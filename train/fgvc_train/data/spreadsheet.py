@@ -49,7 +49,7 @@ def read_rows(file: Path, columns: Sequence[str], optional: Sequence[str] = ()) 
         raise _error(
             file,
             start + 1,
-            f"the header lacks or repeats {', '.join(wrong)}. Make it {','.join(wanted)}.",
+            f"the header lacks or repeats {', '.join(wrong)}. It must have {','.join(wanted)}.",
         )
     records = _records(file, lines[start + 1 :], start + 2, delimiter)
     for line, cells in records:
@@ -58,7 +58,7 @@ def read_rows(file: Path, columns: Sequence[str], optional: Sequence[str] = ()) 
                 file,
                 line,
                 f"there are more cells than the header's {len(header)}. Put quotes around a cell "
-                f"that holds {delimiter!r}.",
+                f"that contains {delimiter!r}.",
             )
         named = dict(zip(header, cells, strict=False))
         yield Row(file, line, {name: named.get(name, "") for name in wanted}, delimiter != ",")
@@ -82,7 +82,7 @@ def read_lines(file: Path) -> list[str]:
     try:
         content = file.read_bytes()
     except OSError as error:
-        raise DataError(f"{file} cannot be read: {error.strerror}. Mend or remove it.") from error
+        raise DataError(f"{file} cannot be read: {error.strerror}. Fix or remove it.") from error
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return io.StringIO(content.decode("utf-16" if wide else "utf-8-sig"), "").readlines()

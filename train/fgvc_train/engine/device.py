@@ -65,7 +65,7 @@ def choose_device(name: str = "auto") -> Device:
         # Under torchrun, the other processes may have newer GPUs.
         if name != "auto" or "LOCAL_RANK" in os.environ:
             raise RuntimeUnavailableError(obstacle)
-        logger.warning("This runs on the CPU. %s", obstacle)
+        logger.warning("The CPU will be used instead of the GPU. %s", obstacle)
         return _cpu()
     torch.cuda.set_device(index)
     native = torch.cuda.is_bf16_supported(including_emulation=False)

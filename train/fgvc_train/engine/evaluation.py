@@ -5,17 +5,17 @@ from collections.abc import Iterable
 import torch
 
 from fgvc_train.data.feed import Batch
-from fgvc_train.engine.distributed import Team
+from fgvc_train.engine.distributed import ProcessGroup
 from fgvc_train.methods.base import Method
 
 
 @torch.no_grad()
 def accuracies(
-    model: Method, batches: Iterable[Batch], team: Team | None = None
+    model: Method, batches: Iterable[Batch], group: ProcessGroup | None = None
 ) -> dict[str, float]:
     """Top-1 in per cent, in FP32: `top1`, and `<branch>_top1` for each branch of the method.
 
-    It is NaN where the logits are not finite. Each of a team's processes brings its own batches.
+    It is NaN where the logits are not finite. Each process passes its own batches.
     """
     model.eval()
     own = []
@@ -27,7 +27,7 @@ def accuracies(
                 )
                 own.append((name.replace("logits", "top1"), correct.cpu()))
     hits: dict[str, list[torch.Tensor]] = {}
-    for share in (team or Team()).gather(own):
-        for name, correct in share:
+    for shard in (group or ProcessGroup()).gather(own):
+        for name, correct in shard:
             hits.setdefault(name, []).append(correct)
     return {name: 100 * torch.cat(parts).double().mean().item() for name, parts in hits.items()}

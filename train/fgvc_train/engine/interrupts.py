@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests, so that training can save before it stops."""
+"""Deferring Ctrl-C and SIGTERM, so that training can save a checkpoint before it stops."""
 
 import signal
 import threading
@@ -6,34 +6,36 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic
 
-# A launcher passes on the signal that the terminal has already sent.
-_ECHO_SECONDS = 1
+# A launcher forwards the signal that the terminal has already sent, so one Ctrl-C arrives twice.
+_DUPLICATE_SECONDS = 1
 
 
-class StopRequest:
+class InterruptFlag:
+    """True once a signal has arrived."""
+
     def __init__(self) -> None:
-        self._made_at: float | None = None
+        self._set_at: float | None = None
 
     def __bool__(self) -> bool:
-        return self._made_at is not None
+        return self._set_at is not None
 
-    def obey(self) -> None:
+    def raise_if_set(self) -> None:
         if self:
             raise KeyboardInterrupt
 
-    def make(self, *_: object) -> None:
-        """A second request is obeyed at once."""
-        if self._made_at is None:
-            self._made_at = monotonic()
-        elif monotonic() - self._made_at > _ECHO_SECONDS:
+    def handle_signal(self, *_: object) -> None:
+        """The first signal sets the flag. A second one interrupts at once."""
+        if self._set_at is None:
+            self._set_at = monotonic()
+        elif monotonic() - self._set_at > _DUPLICATE_SECONDS:
             raise KeyboardInterrupt
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    request = StopRequest()
+def deferred_interrupts() -> Iterator[InterruptFlag]:
+    flag = InterruptFlag()
     with ExitStack() as handlers:
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM:
-                handlers.callback(signal.signal, number, signal.signal(number, request.make))
-        yield request
+                handlers.callback(signal.signal, number, signal.signal(number, flag.handle_signal))
+        yield flag

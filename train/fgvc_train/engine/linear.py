@@ -27,7 +27,7 @@ def fit_linear(vectors: Tensor, labels: Tensor, offsets: Tensor, penalty: float)
 
 
 def spread_of(vectors: Tensor) -> Tensor:
-    """How far they lie from their mean, as a divisor: it stays sizeable where they are alike."""
+    """The RMS distance from their mean, with a floor that makes it safe to divide by."""
     least = _LEAST_SPREAD * vectors.mean(0).norm() + 1e-6
     return vectors.var(0, correction=0).sum().sqrt().maximum(least)
 
@@ -36,7 +36,7 @@ def log_shares(labels: Tensor, classes: int) -> Tensor:
     """[C]. Added to the logits in a loss, it leaves the logits themselves free of class sizes.
 
     This is logit adjustment (Menon et al., ICLR 2021). Showing a rare class's few photos more often
-    does little once the network knows them by heart.
+    does little once the network has memorised them.
     """
     counts = torch.bincount(labels, minlength=classes).clamp_min(1)
     return (counts / counts.max()).log()

@@ -12,25 +12,41 @@ from fgvc_train.cli import parse_changes
 
 
 def import_command(
-    checkpoint: Annotated[Path, Argument(help="Of the official DCL or Cross-X code, or Hawkeye.")],
+    checkpoint: Annotated[
+        Path, Argument(help="A checkpoint from the official DCL or Cross-X code, or from Hawkeye.")
+    ],
     dataset: Annotated[
         Literal["cub", "cars", "aircraft", "dogs", "nabirds"] | None,
-        Option(help="The benchmark set that it was trained on."),
+        Option(help="The benchmark set that the model was trained on."),
     ] = None,
     labels: Annotated[
-        Path | None, Option(help="Or your own classes: one a line, in the order of its outputs.")
+        Path | None,
+        Option(
+            help="Instead of --dataset, a text file with one class name on each line, in the "
+            "order of the model's outputs."
+        ),
     ] = None,
-    out: Annotated[Path | None, Option(help="The run's folder.  [default: runs/METHOD]")] = None,
+    out: Annotated[
+        Path | None, Option(help="The folder to save the run in.  [default: runs/METHOD]")
+    ] = None,
     source: Annotated[
         Literal["official", "hawkeye"] | None,
-        Option(help="Which code wrote a Cross-X file, where the file does not show it."),
+        Option(
+            help="The program that wrote a Cross-X checkpoint. It is needed only if the file "
+            "does not show it."
+        ),
     ] = None,
     set_: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="middle_pool, resize or crop_fraction."),
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Set middle_pool, resize or crop_fraction to the value that the model was "
+            "trained with. You can repeat this option.",
+        ),
     ] = None,
 ) -> None:
-    """Make a run of a ResNet-50 checkpoint that you already have.
+    """Convert a ResNet-50 checkpoint of DCL or Cross-X into a run that you can export.
 
     \b
     Examples:
@@ -39,7 +55,9 @@ def import_command(
     """
     classes = dataset or labels
     if classes is None or (dataset and labels):
-        raise FgvcError("A checkpoint does not name its classes. Give --dataset or --labels.")
+        raise FgvcError(
+            "A checkpoint does not store its class names. Give either --dataset or --labels."
+        )
     from fgvc_train.importing.conversion import import_checkpoint
 
     folder = import_checkpoint(checkpoint, classes, out, source, parse_changes(set_)).folder

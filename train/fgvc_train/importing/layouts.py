@@ -7,9 +7,9 @@ from typing import Any, cast
 
 from torch import nn
 
-from fgvc_train.data.findings import some
+from fgvc_train.data.findings import abbreviate
 from fgvc_train.errors import SettingsError
-from fgvc_train.importing.foreign import Foreign
+from fgvc_train.importing.checkpoint import ExternalCheckpoint
 from fgvc_train.methods.base import Method
 from fgvc_train.methods.crossx import CrossX, Merge
 from fgvc_train.methods.dcl import Dcl
@@ -35,7 +35,7 @@ class Layout(ABC):
 class _DclLayout(Layout):
     method = "dcl"
 
-    def __init__(self, file: Foreign, origin: str, stages: str) -> None:
+    def __init__(self, file: ExternalCheckpoint, origin: str, stages: str) -> None:
         self.file, self.origin, self.stages = file, origin, stages.split()
         self.outputs = len(file.take("classifier.weight", -1, _WIDTH))
         self.counts_from_one = origin == "DCL"
@@ -58,7 +58,9 @@ class _DclLayout(Layout):
 class _CrossXLayout(Layout):
     method = "crossx"
 
-    def __init__(self, file: Foreign, dataset: str | None, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, file: ExternalCheckpoint, dataset: str | None, given: Mapping[str, Any]
+    ) -> None:
         if any(".se." in key for key in file.tensors):
             raise file.error("is an SENet-50 model. Only ResNet-50 models can be imported.")
         self.file = file
@@ -73,8 +75,9 @@ class _CrossXLayout(Layout):
             if "middle_pool" not in given:
                 raise SettingsError(
                     "The official Cross-X code chooses its pooling and crop by data set, and does "
-                    "not store them. If it ran as for CUB, or if Hawkeye wrote the file, add --set "
-                    "middle_pool=max. As for Cars: --set middle_pool=mean --set crop_fraction=1."
+                    "not store them. If the model was trained with the settings for CUB, or by "
+                    "Hawkeye, add --set middle_pool=max. If it was trained with the settings for "
+                    "Cars, add --set middle_pool=mean --set crop_fraction=1."
                 )
         elif file.source is None:
             raise SettingsError(
@@ -113,7 +116,7 @@ _DCL_STAGES = {
 }
 
 
-def recognise(file: Foreign, dataset: str | None, given: Mapping[str, Any]) -> Layout:
+def recognise(file: ExternalCheckpoint, dataset: str | None, given: Mapping[str, Any]) -> Layout:
     roots = {key.partition(".")[0] for key in file.tensors}
     for origin, stages in _DCL_STAGES.items():
         if stages.partition(".")[0] in roots:
@@ -121,6 +124,6 @@ def recognise(file: Foreign, dataset: str | None, given: Mapping[str, Any]) -> L
     if roots & {"fc_ulti", "fc_plty"}:
         return _CrossXLayout(file, dataset, given)
     raise file.error(
-        f"is no checkpoint of DCL or Cross-X: its keys are {some(list(file.tensors))}. For a plain "
-        "backbone's weights, use fgvc-train --weights FILE."
+        f"is not a DCL or Cross-X checkpoint: its keys are {abbreviate(list(file.tensors))}. To "
+        "train from a plain backbone's weights, use fgvc-train --weights FILE."
     )

@@ -52,8 +52,8 @@ class Method(nn.Module, ABC):
     paper_recipe: ClassVar[Recipe]
     # Recipe fields and settings that `--recipe auto` changes for this method.
     auto_changes: ClassVar[Mapping[str, Any]] = {}
-    # And besides those, on a pretrained ConvNeXt or ViT.
-    gentle_changes: ClassVar[Mapping[str, Any]] = {}
+    # Further changes, on a pretrained ConvNeXt or ViT.
+    light_tuning_changes: ClassVar[Mapping[str, Any]] = {}
     # Attribute -> what it is, for each module that `deploy` leaves out.
     training_only: ClassVar[Mapping[str, str]] = {}
     # The neighbours in a batch that belong together.
@@ -134,8 +134,8 @@ class Method(nn.Module, ABC):
         batch_size, least = self.config.recipe.batch_size, 2 * self.group_size
         if batch_size < least * count:
             raise SettingsError(
-                f"A batch of {batch_size} is too small: this method needs {least} photos in each "
-                f"pass. Use --batch-size {least * count} or more"
+                f"A batch size of {batch_size} is too small, because this method needs at least "
+                f"{least} photos in each forward pass. Use --batch-size {least * count} or more"
                 + (", or lower --accumulate." if count > 1 else ".")
             )
 

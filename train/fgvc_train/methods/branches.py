@@ -15,8 +15,8 @@ def half_size_backbone(config: RunConfig) -> Backbone:
         return create_backbone(config.backbone, config.size // 2)
     except SettingsError as error:
         raise SettingsError(
-            f"{config.method} also runs '{config.backbone}' at half of {config.size} px, which it "
-            f"cannot take. Use --size {_next_size_that_halves(config)}."
+            f"{config.method} also runs '{config.backbone}' at half of {config.size} px, and that "
+            f"backbone cannot run at that size. Use --size {_next_size_that_halves(config)}."
         ) from error
 
 

@@ -107,7 +107,7 @@ class FoldedMerge(nn.Module):
         return merged.flatten(1)
 
 
-class Reading(NamedTuple):
+class BranchOutputs(NamedTuple):
     """By branch: the parts' pooled vectors, [B,P,D], and the logits."""
 
     parts: Tensors
@@ -138,7 +138,7 @@ class Branches(nn.Module):
             {branch: nn.Linear(parts * width, classes) for branch, width in widths.items()}
         )
 
-    def forward(self, backbone: Backbone, images: Tensor) -> Reading:
+    def forward(self, backbone: Backbone, images: Tensor) -> BranchOutputs:
         middle_end, last_end = backbone.stage_ends(images)
         if middle_end.residual is None:
             middle_end = StageEnd(Features(_standardised(middle_end.output.map)))
@@ -156,7 +156,7 @@ class Branches(nn.Module):
             ]
         parts = {branch: torch.stack(vectors, dim=1) for branch, vectors in pooled.items()}
         logits = {branch: head(parts[branch].flatten(1)) for branch, head in self.heads.items()}
-        return Reading(parts, logits, last_parts)
+        return BranchOutputs(parts, logits, last_parts)
 
 
 class FoldedCrossX(nn.Module):
@@ -169,14 +169,14 @@ class FoldedCrossX(nn.Module):
         self.branches.merges = nn.ModuleList(map(FoldedMerge, self.branches.merges))  # type: ignore[arg-type]
 
     def forward(self, images: Tensor) -> Tensors:
-        reading: Reading = self.branches(self.backbone, images)
-        outputs = reading.prediction()
+        branches: BranchOutputs = self.branches(self.backbone, images)
+        outputs = branches.prediction()
         classes = outputs["logits"].argmax(1)
         head = self.branches.get_parameter("heads.last.weight")
-        weights = head.unflatten(1, (len(reading.last), -1))  # [C,P,D]
+        weights = head.unflatten(1, (len(branches.last), -1))  # [C,P,D]
         first, *others = (
             heat_map(features, weights[:, part], classes)
-            for part, features in enumerate(reading.last)
+            for part, features in enumerate(branches.last)
         )
         return outputs | {"heatmap": sum(others, first)}
 
@@ -192,7 +192,7 @@ class CrossX(Method):
         crop_fraction=448 / 600,
     )
     # At the paper's weights, the two weaker heads pull the last stage below its frozen accuracy.
-    gentle_changes: ClassVar = {
+    light_tuning_changes: ClassVar = {
         "cross_layer_weight": 0,
         "last_c3s_weight": 0.05,
         "middle_c3s_weight": 0.025,
@@ -212,10 +212,10 @@ class CrossX(Method):
 
     def losses(self, batch: Batch) -> Tensors:
         settings = self.settings
-        reading: Reading = self.branches(self.backbone, batch.images)
-        classification = self.cross_entropy(reading.prediction()["logits"], batch.labels)
-        pupils = [logits for branch, logits in reading.logits.items() if branch != "last"]
-        cross_layer = cross_layer_loss(reading.logits["last"], pupils)
+        branches: BranchOutputs = self.branches(self.backbone, batch.images)
+        classification = self.cross_entropy(branches.prediction()["logits"], batch.labels)
+        students = [logits for branch, logits in branches.logits.items() if branch != "last"]
+        cross_layer = cross_layer_loss(branches.logits["last"], students)
         terms = {"classification": classification, "cross_layer": cross_layer}
         loss = classification + settings.cross_layer_weight * cross_layer
         gammas = {
@@ -223,15 +223,15 @@ class CrossX(Method):
             "middle": settings.middle_c3s_weight,
             "merged": settings.merged_c3s_weight,
         }
-        for branch, parts in reading.parts.items():
+        for branch, parts in branches.parts.items():
             terms[f"{branch}_c3s"] = c3s = c3s_loss(parts)
             loss = loss + gammas[branch] * c3s
         return {"loss": loss} | terms
 
     def forward(self, images: Tensor) -> Tensors:
-        reading: Reading = self.branches(self.backbone, images)
-        own = {f"{branch}_logits": logits for branch, logits in reading.logits.items()}
-        return reading.prediction() | own
+        branches: BranchOutputs = self.branches(self.backbone, images)
+        own = {f"{branch}_logits": logits for branch, logits in branches.logits.items()}
+        return branches.prediction() | own
 
     def deploy(self) -> nn.Module:
         return FoldedCrossX(self.backbone, self.branches)
@@ -245,12 +245,12 @@ def c3s_loss(parts: Tensor) -> Tensor:
     return (1 - cosines.diagonal()).sum() + cosines.triu(1).sum()
 
 
-def cross_layer_loss(teacher: Tensor, pupils: list[Tensor]) -> Tensor:
-    """The sum of KL(teacher || pupil), from logits. The teacher learns from it too."""
+def cross_layer_loss(teacher: Tensor, students: list[Tensor]) -> Tensor:
+    """The sum of KL(teacher || student), from logits. The teacher learns from it too."""
     target = teacher.float().log_softmax(1)
     divergences = [
-        F.kl_div(pupil.float().log_softmax(1), target, reduction="batchmean", log_target=True)
-        for pupil in pupils
+        F.kl_div(student.float().log_softmax(1), target, reduction="batchmean", log_target=True)
+        for student in students
     ]
     return torch.stack(divergences).sum()
 

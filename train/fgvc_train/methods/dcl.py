@@ -158,14 +158,14 @@ def _grid(settings: DclSettings, size: int, map_side: int) -> tuple[int, int]:
     fitting = [tiles for tiles in range(2, common + 1) if common % tiles == 0]
     if not fitting:
         raise SettingsError(
-            f"DCL cannot cut both a {size} px image and its {map_side} x {map_side} map into "
-            "equal tiles. Use a --size that is a multiple of 32, from 64 up."
+            f"DCL cannot cut both a {size} px image and its {map_side} x {map_side} feature map "
+            "into equal tiles. Use a --size that is a multiple of 32, from 64 up."
         )
     tiles = settings.tiles or min(fitting, key=lambda tiles: (abs(tiles - 7), -tiles))
     if tiles not in fitting:
         raise SettingsError(
-            f"tiles={tiles} does not divide both {size} px and the map's side, {map_side}. "
-            f"Use one of {', '.join(map(str, fitting))}."
+            f"tiles={tiles} does not divide both {size} px and the feature map's side, "
+            f"{map_side}. Use one of {', '.join(map(str, fitting))}."
         )
     reach = settings.reach or min(2, tiles - 1)
     if reach >= tiles:

@@ -35,7 +35,7 @@ def read_official(folder: Path) -> PhotoSet | None:
             except (FileNotFoundError, LookupError, ValueError) as error:
                 cause = f"there is no entry for {error}" if isinstance(error, KeyError) else error
                 raise DataError(
-                    f"{root} looks like {name}, but its lists are incomplete: {cause}. "
+                    f"{root} looks like {name}, but its annotation files are incomplete: {cause}. "
                     "Unpack it again."
                 ) from error
             return photos

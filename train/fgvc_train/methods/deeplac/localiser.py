@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgvc_train.backbones import Backbone
-from fgvc_train.methods.deeplac.boxes import corners, is_known
+from fgvc_train.methods.deeplac.geometry import corners, is_known
 
 _SMALLEST_SIDE = 0.05
 

@@ -14,10 +14,9 @@ from fgvc_train.config.recipe import Recipe
 from fgvc_train.data.feed import Batch, Feed
 from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
-from fgvc_train.methods.deeplac.boxes import into_view
+from fgvc_train.methods.deeplac.geometry import Poses, into_view, upright
 from fgvc_train.methods.deeplac.localiser import Localiser, localisation_loss
-from fgvc_train.methods.deeplac.network import DeployedLac, PartReaders, align, region_outputs
-from fgvc_train.methods.deeplac.poses import Poses, upright
+from fgvc_train.methods.deeplac.network import DeployedLac, PartBackbones, align, region_outputs
 from fgvc_train.methods.deeplac.search import PoseSearch
 from fgvc_train.methods.deeplac.settings import DeepLacSettings
 from fgvc_train.methods.deeplac.table import Table
@@ -64,7 +63,7 @@ class DeepLac(Method):
             if self.settings.align
             else None
         )
-        self.readers = PartReaders(
+        self.readers = PartBackbones(
             [half_size_backbone(config) for _ in range(parts)], config.size // 2
         )
         self.fusion = FusionHead(backbone.width, 1 + parts, classes)

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from fgvc_train.backbones import Backbone
 from fgvc_train.methods.base import Tensors
+from fgvc_train.methods.deeplac.geometry import Poses, cut, upright
 from fgvc_train.methods.deeplac.localiser import Localiser
-from fgvc_train.methods.deeplac.poses import Poses, cut, upright
 from fgvc_train.methods.deeplac.search import PoseSearch
 from fgvc_train.methods.fusion import FusionHead
 from fgvc_train.methods.sampling import centred_grid
 
 
-class PartReaders(nn.Module):
+class PartBackbones(nn.Module):
     """A backbone for each part."""
 
     grid: Tensor
@@ -45,7 +45,7 @@ class DeployedLac(nn.Module):
         backbone: Backbone,
         localiser: Localiser,
         search: PoseSearch | None,
-        readers: PartReaders,
+        readers: PartBackbones,
         fusion: FusionHead,
     ) -> None:
         super().__init__()

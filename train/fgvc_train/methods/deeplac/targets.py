@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from fgvc_train.backbones import Backbone
 from fgvc_train.data import Photo
 from fgvc_train.data.feed import Batch
-from fgvc_train.methods.deeplac.boxes import corners, into_photo
+from fgvc_train.methods.deeplac.geometry import corners, into_photo
 from fgvc_train.methods.plain import activation_map
 
 # Not "body" and "head": an activation map knows no anatomy.

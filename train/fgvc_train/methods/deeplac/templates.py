@@ -12,10 +12,8 @@ from sklearn.cluster import spectral_clustering
 from torch import Tensor
 
 from fgvc_train.data.feed import Batch
-from fgvc_train.methods.deeplac.boxes import into_view, is_known
-from fgvc_train.methods.deeplac.information import MutualInformation, standardise
-from fgvc_train.methods.deeplac.poses import upright
-from fgvc_train.methods.deeplac.search import PoseSearch
+from fgvc_train.methods.deeplac.geometry import into_view, is_known, upright
+from fgvc_train.methods.deeplac.search import MutualInformation, PoseSearch, standardise
 
 _MOST_CROPS = 2000
 _CROPS_PER_CLUSTER = 4  # at least, on average

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fgvc_train.methods.deeplac.boxes import centre_and_sides
+from fgvc_train.methods.deeplac.geometry import centre_and_sides
 
 
 def closeness(shifts: Tensor) -> Tensor:

@@ -17,7 +17,13 @@ from fgvc_train.methods.base import Method, Phase, Tensors, set_linear
 from fgvc_train.methods.branches import copy_weights, half_size_backbone
 from fgvc_train.methods.fusion import FusionHead
 from fgvc_train.methods.plain import activation_map
-from fgvc_train.methods.racnn.network import Closeup, Scales, ZoomingClassifier, look, squares_of
+from fgvc_train.methods.racnn.network import (
+    Scales,
+    ZoomingClassifier,
+    ZoomStage,
+    run_scales,
+    squares_of,
+)
 from fgvc_train.methods.racnn.proposal import MIN_HALF_SIDE, ProposalNet
 from fgvc_train.methods.racnn.zoom import Gradient, Zoom
 
@@ -66,22 +72,22 @@ class RaCnn(Method):
         self.settings = RaCnnSettings.model_validate(config.settings)
         # In INT8 it moves the squares, and twice as many answers change as in a plain classifier.
         backbone.quantisable = False
-        self.scale2 = self._closeup_after(backbone)
-        self.scale3 = self._closeup_after(self.scale2.backbone)
+        self.scale2 = self._stage_after(backbone)
+        self.scale3 = self._stage_after(self.scale2.backbone)
         classes = len(config.labels)
         self.heads = nn.ModuleList(nn.Linear(backbone.width, classes) for _ in range(_SCALES))
         self.fusion = FusionHead(backbone.width, _SCALES, classes)
         self.register_buffer("voting_scales", torch.tensor(0))
 
-    def _closeup_after(self, parent: Backbone) -> Closeup:
-        return Closeup(
+    def _stage_after(self, parent: Backbone) -> ZoomStage:
+        return ZoomStage(
             ProposalNet(parent.last_shape, self.settings.max_half_side),
             Zoom(self.config.size // 2, self.settings.gradient),
             half_size_backbone(self.config),
         )
 
     @property
-    def closeups(self) -> list[Closeup]:
+    def zoom_stages(self) -> list[ZoomStage]:
         return [self.scale2, self.scale3]
 
     @property
@@ -97,7 +103,7 @@ class RaCnn(Method):
 
     def phases(self) -> list[Phase]:
         settings = self.settings
-        proposals = [closeup.proposal for closeup in self.closeups]
+        proposals = [stage.proposal for stage in self.zoom_stages]
         scale1 = Phase(
             "scale 1",
             settings.scale1_share,
@@ -116,7 +122,7 @@ class RaCnn(Method):
         classification = Phase(
             "classification",
             settings.classification_share / settings.rounds,
-            [self.backbone, *(closeup.backbone for closeup in self.closeups), self.heads],
+            [self.backbone, *(stage.backbone for stage in self.zoom_stages), self.heads],
             self.classification_losses,
             prepare=lambda _: self._let_vote(_SCALES),
         )
@@ -133,8 +139,8 @@ class RaCnn(Method):
         self.voting_scales.fill_(scales)
 
     def _copy_scale1(self) -> None:
-        for closeup, head in zip(self.closeups, self.linear_heads[1:], strict=True):
-            copy_weights(self.backbone, closeup.backbone)
+        for stage, head in zip(self.zoom_stages, self.linear_heads[1:], strict=True):
+            copy_weights(self.backbone, stage.backbone)
             head.load_state_dict(self.heads[0].state_dict())
 
     def scale1_losses(self, batch: Batch) -> Tensors:
@@ -150,9 +156,9 @@ class RaCnn(Method):
             zoomed_map = self.scale2.backbone(self.scale2.zoom(batch.images, first.detach())).map
         squares = [first, self.scale3.proposal(zoomed_map)]
         targets = [
-            closeup.proposal.target(activation_map(map_, head.weight.detach(), batch.labels))
-            for closeup, map_, head in zip(
-                self.closeups, [whole_map, zoomed_map], self.linear_heads[:2], strict=True
+            stage.proposal.target(activation_map(map_, head.weight.detach(), batch.labels))
+            for stage, map_, head in zip(
+                self.zoom_stages, [whole_map, zoomed_map], self.linear_heads[:2], strict=True
             )
         ]
         loss = F.smooth_l1_loss(torch.cat(squares), torch.cat(targets), beta=_SMOOTH_BELOW)
@@ -179,7 +185,9 @@ class RaCnn(Method):
         return self._outputs(self._look(images))
 
     def forward_at(self, images: Tensor, given: Tensors) -> Tensors:
-        return self._outputs(look(images, self.backbone, self.closeups, squares_of(given["boxes"])))
+        return self._outputs(
+            run_scales(images, self.backbone, self.zoom_stages, squares_of(given["boxes"]))
+        )
 
     def _outputs(self, scales: Scales) -> Tensors:
         own, embedding = self._logits(scales), self.fusion.embed(scales.vectors)
@@ -192,7 +200,7 @@ class RaCnn(Method):
         return ZoomingClassifier(self.backbone, self.scale2, self.scale3, self.fusion)
 
     def _look(self, images: Tensor) -> Scales:
-        return look(images, self.backbone, self.closeups)
+        return run_scales(images, self.backbone, self.zoom_stages)
 
     def _logits(self, scales: Scales) -> list[Tensor]:
         return [head(vector) for head, vector in zip(self.heads, scales.vectors, strict=True)]

@@ -26,8 +26,8 @@ class Scales(NamedTuple):
         return torch.stack([torch.cat([c - h, c + h], dim=1) for c, h in in_input], dim=1)
 
 
-class Closeup(nn.Module):
-    """One further scale: where to look in the scale before it, and the backbone that looks."""
+class ZoomStage(nn.Module):
+    """A further scale: it proposes a square in the scale before it, zooms in and encodes it."""
 
     def __init__(self, proposal: ProposalNet, zoom: Zoom, backbone: Backbone) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class ZoomingClassifier(nn.Module):
     """Three scales in a chain, and one head over them all."""
 
     def __init__(
-        self, backbone: Backbone, scale2: Closeup, scale3: Closeup, fusion: FusionHead
+        self, backbone: Backbone, scale2: ZoomStage, scale3: ZoomStage, fusion: FusionHead
     ) -> None:
         super().__init__()
         self.backbone = backbone
@@ -49,7 +49,7 @@ class ZoomingClassifier(nn.Module):
         self.fusion = fusion
 
     def forward(self, images: Tensor) -> Tensors:
-        scales = look(images, self.backbone, [self.scale2, self.scale3])
+        scales = run_scales(images, self.backbone, [self.scale2, self.scale3])
         embedding = self.fusion.embed(scales.vectors)
         logits = self.fusion(embedding)
         return {
@@ -69,16 +69,16 @@ def squares_of(boxes: Tensor) -> list[Tensor]:
     return [first, second / side[:, 0].clamp_min(1e-6)]
 
 
-def look(
-    images: Tensor, backbone: Backbone, closeups: Sequence[Closeup], at: Sequence[Tensor] = ()
+def run_scales(
+    images: Tensor, backbone: Backbone, zoom_stages: Sequence[ZoomStage], at: Sequence[Tensor] = ()
 ) -> Scales:
     """`at` gives squares to zoom in on, in place of those that are proposed."""
     features = backbone(images)
     scales = Scales(features, [backbone.pool(features)], [])
-    for number, closeup in enumerate(closeups):
-        squares = closeup.proposal(features.map)
-        images = closeup.zoom(images, at[number] if at else squares)
-        features = closeup.backbone(images)
+    for number, stage in enumerate(zoom_stages):
+        squares = stage.proposal(features.map)
+        images = stage.zoom(images, at[number] if at else squares)
+        features = stage.backbone(images)
         scales.squares.append(squares)
-        scales.vectors.append(closeup.backbone.pool(features))
+        scales.vectors.append(stage.backbone.pool(features))
     return scales

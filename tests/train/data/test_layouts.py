@@ -174,7 +174,10 @@ def test_a_list_equals_its_class_folders_and_may_point_anywhere(tmp_path):
         (CLEAN.replace("label", "class"), "line 1: the header lacks or repeats label"),
         (CLEAN.partition("\n")[2], "the header lacks"),
         (CLEAN.encode("cp1252"), "line 4: the text is not UTF-8"),
-        (CLEAN.replace("Ré,test", "ré,test"), "line 6: the label 'ré' is nearly 'Ré' of line 4"),
+        (
+            CLEAN.replace("Ré,test", "ré,test"),
+            "line 6: the label 'ré' is nearly the same as 'Ré' on line 4",
+        ),
         ("Title\n" + CLEAN.replace("Ré,test", "Ré,"), "line 7: the split is ''"),
         (CLEAN + "z.png,Wren, House,test", "line 7: there are more cells"),
         pytest.param('{"a":' + "1" * 200_000, "line 1: this is not CSV", id="json"),

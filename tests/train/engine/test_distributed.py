@@ -13,7 +13,7 @@ from fgvc_train import training
 from fgvc_train.errors import RunError
 from fgvc_train.methods import METHODS
 from fgvc_train.run.tensors import save_tensors
-from tests.support import build, on_loopback_alone, tiny_request, weights_of
+from tests.support import on_loopback_alone, tiny_request, weights_of
 
 COMPARED = "dcl", "crossx", "pci"
 
@@ -27,9 +27,14 @@ def request_for(method, data, out):
     )
 
 
+def distance(backbone, weights):
+    pairs = backbone.named_parameters("backbone")
+    return torch.cat([(weight - weights[name]).flatten() for name, weight in pairs]).norm()
+
+
 @pytest.fixture(scope="module")
 def launched(birds, tmp_path_factory):
-    out = tmp_path_factory.mktemp("team")
+    out = tmp_path_factory.mktemp("distributed")
     torchrun = sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"
     words = on_loopback_alone(*torchrun, "--nproc-per-node", 2, __file__, birds, out)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
@@ -52,39 +57,38 @@ def test_two_processes_learn_what_one_does_in_two_passes(method, launched, birds
     """Batch norms' running statistics differ, so methods with frozen phases cannot be compared."""
     run = training.train(replace(request_for(method, birds, tmp_path), accumulate=2))
     together, alone = weights_of(launched / "0" / method), run.load_model()
-    start = dict(build(method, size=64, classes=3).named_parameters())
+    start = weights_of(launched / "start" / method)
     for name, weight in alone.named_parameters():
         torch.testing.assert_close(together[name], weight, atol=2e-4, rtol=1e-2)
-    assert any((w - start[name]).abs().max() > 1e-2 for name, w in alone.named_parameters())
+    # Small updates would pass that tolerance, so the two must also agree on the update itself.
+    assert distance(alone.backbone, together) < 0.05 * distance(alone.backbone, start)
 
 
 @pytest.mark.slow
-def test_a_first_stage_is_taught_too(launched):
-    assert weights_of(launched / "0/baseline/small").keys() > {"head.weight"}
-
-
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
-def test_each_slice_of_pcis_batch_has_pairs_of_several_classes(count):
-    labels = [0, 0, 1, 1, 2, 2]
-    slices = build("pci").slices(list(range(6)), count)
-    assert len(slices) == count
-    assert {index for part in slices for index in part} == set(range(6))
-    for part in slices:
-        first, second = ([labels[index] for index in part[side::2]] for side in (0, 1))
-        assert first == second
-        assert len(set(first)) == len(first) > 1
+def test_a_first_stage_is_trained_too(launched):
+    start, kept, stored = (
+        weights_of(launched / folder)
+        for folder in ("start/small", "kept/small", "0/baseline/small")
+    )
+    torch.testing.assert_close(kept, stored, atol=0, rtol=0)
+    # The warm start sets only the head, so this layer moves only by gradient steps.
+    assert not torch.equal(stored["to_teacher.weight"], start["to_teacher.weight"])
 
 
 if __name__ == "__main__":
     data, out = map(Path, sys.argv[1:])
     rank, train = os.environ["RANK"], training.Trainer.train
 
-    def train_and_keep(trainer):
-        train(trainer)
+    def keep(trainer, moment):
         if rank == "1":
-            kept = out / "kept" / trainer.run.folder.name
-            kept.mkdir(parents=True)
-            save_tensors(kept / "model.safetensors", trainer.model.state_dict())
+            folder = out / moment / trainer.run.folder.name
+            folder.mkdir(parents=True)
+            save_tensors(folder / "model.safetensors", trainer.model.state_dict())
+
+    def train_and_keep(trainer):
+        keep(trainer, "start")
+        train(trainer)
+        keep(trainer, "kept")
 
     training.Trainer.train = train_and_keep
     for name in METHODS:

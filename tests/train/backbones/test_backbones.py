@@ -4,6 +4,7 @@ import timm
 import torch
 
 from fgvc_train.backbones import MIDDLE, Normalise, create_backbone
+from fgvc_train.config.auto import auto_backbone
 from fgvc_train.errors import SettingsError
 from tests.support import FAMILIES, disturb
 
@@ -19,6 +20,17 @@ def test_the_adapter_computes_what_timm_does(name):
     torch.testing.assert_close(backbone.onward(MIDDLE, middle).map, last.map)
     for features, shape in (middle, backbone.middle_shape), (last, backbone.last_shape):
         assert features.map.shape == (2, shape.channels, shape.side, shape.side)
+
+
+@torch.no_grad()
+def test_the_default_backbone_runs_at_its_size_and_at_half_of_it():
+    backbone = create_backbone(*auto_backbone(None, on_gpu=False))  # DINOv2-S, random weights
+    for network, size in (backbone, 224), (backbone.halved(), 112):
+        images = torch.randn(1, 3, size, size)
+        last = network.eval()(images)
+        assert last.map.shape == (1, 384, size // 14, size // 14)
+        assert last.attention.shape == (1, size // 14, size // 14)
+        torch.testing.assert_close(network.pool(last), network.network(images))
 
 
 def test_a_resnets_middle_is_layer3():
@@ -47,7 +59,7 @@ def test_weights_come_from_a_file_with_any_classifier(tmp_path):
         (("resnett50", 64), "Did you mean resnet50"),
         (("test_vit", 100), "--size 96"),
         (("test_mambaout", 64), "cannot be a backbone"),
-        (("test_resnet", 64, "absent.pth"), "do not exist"),
+        (("test_resnet", 64, "absent.pth"), "does not exist"),
     ],
 )
 def test_a_backbone_that_cannot_be_used_says_what_can(arguments, message):

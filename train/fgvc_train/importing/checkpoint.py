@@ -1,4 +1,4 @@
-"""Another program's checkpoint. Each of its tensors is taken, or discarded by name."""
+"""Another program's checkpoint. Each of its tensors must be used or explicitly discarded."""
 
 import pickle
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fgvc_train.data.findings import some
+from fgvc_train.data.findings import abbreviate
 from fgvc_train.errors import RunError
 
 # The key that holds the weights -> the code that writes it.
@@ -15,22 +15,22 @@ _CONTAINERS = {"best_state_dict": "official", "state_dict": "official", "model":
 _PARALLEL = "module."
 
 
-class Foreign:
+class ExternalCheckpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
             content = torch.load(path, "cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
             raise self.error(
-                "is damaged, or holds more than tensors and could run code. Download it again or, "
-                "if you trust it, load it yourself and save its state_dict() alone."
+                "is damaged, or contains Python objects that could run code when loaded. Download "
+                "it again or, if you trust it, load it yourself and save only its state_dict()."
             ) from error
         container = next((k for k in _CONTAINERS if isinstance(content, dict) and k in content), "")
         content = content[container] if container else content
         if not isinstance(content, dict) or not all(isinstance(key, str) for key in content):
-            raise self.error("holds no named weights. Save the model's state_dict().")
+            raise self.error("contains no named weights. Save the model's state_dict().")
         if others := [key for key, value in content.items() if not isinstance(value, Tensor)]:
-            raise self.error(f"has unknown keys: {some(others)}. Save the state_dict() alone.")
+            raise self.error(f"has unknown keys: {abbreviate(others)}. Save only the state_dict().")
         self.tensors: dict[str, Tensor] = {
             key.removeprefix(_PARALLEL): tensor for key, tensor in content.items()
         }
@@ -47,7 +47,7 @@ class Foreign:
         """A length of -1 may be any."""
         if key not in self.tensors:
             raise self.error(
-                f"lacks the key {key}. Only whole, unchanged ResNet-50 models can be imported."
+                f"lacks the key {key}. Only complete, unmodified ResNet-50 models can be imported."
             )
         tensor = self.tensors[key]
         if tensor.ndim != len(shape) or any(
@@ -74,6 +74,6 @@ class Foreign:
     def require_none_left(self) -> None:
         if unknown := sorted(self.tensors.keys() - self._used):
             raise self.error(
-                f"has unknown keys: {some(unknown)}. Only the unchanged ResNet-50 models can be "
-                "imported."
+                f"has unknown keys: {abbreviate(unknown)}. Only unmodified ResNet-50 models can "
+                "be imported."
             )

@@ -1,4 +1,4 @@
-"""torch's view of the GPU is a stand-in here."""
+"""The `v100` fixture is a stand-in for torch's view of a GPU."""
 
 import pytest
 import torch
@@ -36,3 +36,8 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_named(v100, caplog):
 def test_an_older_build_of_torch_still_trains_on_it(v100):
     v100(["sm_50", "sm_70", "sm_90"])
     assert choose_device().precision == torch.half
+
+
+def test_asking_for_a_gpu_that_is_not_there_names_the_cause():
+    with pytest.raises(RuntimeUnavailableError, match=r"without CUDA|nvidia-smi"):
+        choose_device("cuda:99")

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from fgvc_train.data import find_photos, prepare_photos
-from fgvc_train.data.official.keypoints import part_boxes
+from fgvc_train.data.official.cub import part_boxes
 from fgvc_train.errors import DataError
 
 HEADER = "path,part,x1,y1,x2,y2\n"
@@ -107,8 +107,8 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_parts(folders, content)
         (HEADER + "Wren/0.png,head,1,1,inf,9", "line 2: x2 is 'inf'"),
         (HEADER + 'Wren/0.png,head,1,1,"1,200",9', "line 2: x2 is '1,200'"),
         (HEADER + "Wren/0.png,head,1,5,1,9,9", "line 2: there are more cells"),
-        (HEADER + "Wren/0.png,head,20,20,9,9", "line 2: the box .* not sizes or shares"),
-        (HEADER + "Wren/0.png,head,0.1,0.1,0.9,0.9", "line 2: the box .* not sizes or shares"),
+        (HEADER + "Wren/0.png,head,20,20,9,9", "line 2: the box .* not sizes or fractions"),
+        (HEADER + "Wren/0.png,head,0.1,0.1,0.9,0.9", "line 2: the box .* not sizes or fractions"),
         (HEADER + '"Wren/0.png,head,1,1,9,9\nmore', "line 2: this is not CSV"),
         (HEADER + "".join(f"Wren/0.png,{p},1,1,9,9\n" for p in "abcde"), "line 6: .* at most 4"),
     ],
@@ -130,7 +130,7 @@ def test_boxes_are_clipped_to_the_photo_and_one_outside_it_is_reported(folders):
     photos = prepare_photos(folders, 0.3, 0)
     assert marked(photos) == {"Wren/0.png": {"head": (0, 10, 60, 40)}}
     assert photos.skipped == (
-        ("Wren/0.png", "Only its box of 'tail', which lies outside the photo."),
+        ("Wren/0.png", "Its box for 'tail' lies outside the photo. Only the box is skipped."),
     )
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from fgvc.errors import FgvcError
 from fgvc_train.importing import conversion
-from fgvc_train.importing.labels import benchmark_labels
+from fgvc_train.importing.conversion import benchmark_labels
 from tests.support import command, disturb
 
 IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -81,7 +81,7 @@ def test_dcl(imported, layout, outputs, votes, wrap):
 
 
 def test_a_setting_that_would_add_random_weights_is_refused(imported):
-    with pytest.raises(FgvcError, match="decides adversary_per_class"):
+    with pytest.raises(FgvcError, match="adversary_per_class cannot be set"):
         imported({}, "cub", adversary_per_class=True)
 
 
@@ -169,7 +169,7 @@ def test_a_file_that_does_not_fit_is_refused_by_name_and_leaves_nothing(imported
         ({"model.0.weight": IMAGES, "classifier.weight": torch.ones(3, 2048)}, "cub", "3 outputs"),
         ({"fc_ulti.weight": IMAGES, "layer1.0.se.fc.weight": IMAGES}, "cub", "SENet"),
         ({"module.fc_ulti.weight": torch.ones(3, 4096)}, labels, "middle_pool=max"),
-        ({"conv1.weight": IMAGES}, "cub", "no checkpoint of DCL or Cross-X"),
+        ({"conv1.weight": IMAGES}, "cub", "not a DCL or Cross-X checkpoint"),
         ({"model": Trap()}, "cub", "could run code"),
     ]:
         with pytest.raises(FgvcError, match=message):

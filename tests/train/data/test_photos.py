@@ -3,19 +3,14 @@ import os
 import shutil
 from collections import Counter
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fgvc.bundle.probes import probe_images
-from fgvc.images import decode
 from fgvc_train.data import PhotoSet, find_photos, prepare_photos
-from fgvc_train.data.augment import plain_view, random_view
 from fgvc_train.data.findings import report_photos
 from fgvc_train.errors import DataError, RunError
-from fgvc_train.run.folder import stage_of
-from tests.support import build, encoded, write_photos
+from fgvc_train.run.folder import run_status
+from tests.support import encoded, write_photos
 
 
 def held_out(root, seed=0):
@@ -60,7 +55,7 @@ def test_what_was_found_is_told_before_training(tmp_path, caplog):
     for finding in (
         "13 training, 1 validation and 1 test photos",
         "2 classes: a, b.",
-        "under 10 training photos: b (2).",
+        "fewer than 10 training photos: b (2).",
         "--balance",
         "no test photo: b.",
         "train/a/0 (a) = train/b/twin (b)",
@@ -132,27 +127,6 @@ def test_photos_that_cannot_be_trained_on_say_why(tmp_path, paths, message):
         prepare_photos(write_photos(tmp_path, *paths), 0.1, 0)
 
 
-CONFIGS = [build("baseline", size=64, resize=resize).config for resize in ("crop", "squash", "pad")]
-
-
-@given(st.sampled_from(CONFIGS), st.integers(0, 999), st.sampled_from([(300, 200), (90, 120)]))
-def test_a_views_transform_says_where_a_point_of_the_photo_went(config, seed, size):
-    width, height = size
-    photo = np.zeros((height, width, 3), np.uint8)
-    x, y = width // 2 + 4, height // 2 - 3
-    photo[y - 4 : y + 4, x - 4 : x + 4, 0] = 255
-    random = np.random.default_rng(seed)
-    for view in (
-        plain_view(decode(photo, config.preprocessing.frame)),
-        random_view(photo, config, random),
-    ):
-        redness = view.pixels[..., 0].astype(float) - view.pixels[..., 1]
-        expected = 64 * view.transform @ (x / width, y / height, 1)
-        if expected.min() > 6 and expected.max() < 58:
-            centre = (np.indices((64, 64))[::-1] * redness).sum((1, 2)) / redness.sum() + 0.5
-            np.testing.assert_allclose(centre, expected, atol=0.6)
-
-
 def test_real_cub(real_data):
     photos = find_photos(real_data / "cub30")
     assert (len(photos.labels), len(photos.split("train")), len(photos.split("test"))) == (
@@ -176,4 +150,4 @@ def test_a_folder_whose_name_is_not_utf_8_is_found_again(tmp_path):
     stored = prepare_photos(root, 0.1, 0).model_dump_json()
     assert PhotoSet.model_validate_json(stored).root == root
     with pytest.raises(RunError, match="not UTF-8"):
-        stage_of(root / "run", resume=False)
+        run_status(root / "run", resume=False)

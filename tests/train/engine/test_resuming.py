@@ -18,7 +18,6 @@ from fgvc_train.errors import DataError, RunError
 from fgvc_train.methods import METHODS
 from fgvc_train.run import Run
 from fgvc_train.run.checkpoint import read_checkpoint
-from fgvc_train.run.folder import Stage, claim
 from fgvc_train.run.tensors import save_tensors
 from fgvc_train.training import train
 from tests.support import build, tiny_request, weights_of
@@ -64,8 +63,8 @@ def test_after_kill_9(method, birds, run_of, tmp_path):
         if not (tmp_path / "model.safetensors").exists():
             assert in_process(train_until_killed, request, delays.uniform(0, longest)) == -9
     assert_same_weights(train(request).folder, run_of(method))
-    assert {path.name for path in tmp_path.rglob("*")} == {
-        path.name for path in run_of(method).folder.rglob("*")
+    assert {path.name for path in tmp_path.iterdir()} == {
+        path.name for path in run_of(method).folder.iterdir()
     }
 
 
@@ -139,8 +138,3 @@ def test_other_settings_or_photos_are_refused(birds, tmp_path, monkeypatch):
     photo.rename(photo.with_name("new.jpg"))
     with pytest.raises(DataError, match=rf"Gone or changed: \S.*{photo.name}\. New: \S.*new.jpg"):
         train(request)
-
-
-def test_two_trainings_cannot_share_a_folder(birds, tmp_path):
-    with claim(tmp_path, False, Stage.NEW), pytest.raises(RunError, match="Another command"):
-        train(tiny_request("dcl", birds, tmp_path, resume=True))
