@@ -15,6 +15,7 @@ from tests.support import command
         ("export", ["--method", "dcl"], "onnx", "export,cpu"),
         ("serve", ["bundle"], "uvicorn", "serve,cpu"),
         ("bench", ["latency"], "torch", "bench,cpu"),
+        ("bench.evaluation", ["bundle", "--data", "."], "jinja2", "eval,cpu"),
     ],
 )
 def test_a_missing_extra_names_the_install_command(stage, arguments, missing, extras):

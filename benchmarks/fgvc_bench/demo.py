@@ -11,8 +11,8 @@ import fgvc
 from fgvc_bench.drawn import draw_birds
 from fgvc_bench.harness.client import classify_all
 from fgvc_bench.harness.serving import running_server
-from fgvc_bench.models.subjects import Target, formats_for
-from fgvc_bench.report import publish
+from fgvc_bench.harness.targets import Target, formats_for
+from fgvc_bench.report.sections import publish
 from fgvc_bench.suites import overhead
 from fgvc_export.exporting import Formats, export
 from fgvc_serve.processes.listening import bind
@@ -62,25 +62,27 @@ def run_demo(data: Path | None, port: int, weights: str) -> None:
     curl = f"curl -F {shlex.quote(f'file=@{paths[typical]}')} {server.url}/classify"
     right = sum(answer.label == photo.label for answer, photo in zip(answers, unseen, strict=True))
     logger.info("$ %s\n%s", curl, answers[typical].model_dump_json())
-    logger.info("%d of %d photos that it was not trained on are right.", right, len(unseen))
+    logger.info("It classified %d of %d unseen photos correctly.", right, len(unseen))
     logger.info(
-        '%d were flagged "unknown". To catch strangers, it gives up about 1 in 20 of its own.',
+        '%d were flagged "unknown". By design, that happens to about 1 in 20 known photos.',
         sum(bool(answer.unknown) for answer in answers),
     )
 
-    _step(5, "Testing DCL's claim of zero overhead")
+    _step(5, "Testing DCL's claim that it adds no cost at inference")
     with fgvc.load(bundle.folder) as classifier:
         target = Target(classifier.runtime.name, classifier.runtime.file.precision)
     with TemporaryDirectory() as scratch:
         needed = formats_for([target])
-        rivals = overhead.make_rivals(Path(scratch), BACKBONE, run.config.size, needed)
+        bundles = overhead.make_bundles(Path(scratch), BACKBONE, run.config.size, needed)
         sections = [
-            overhead.compare_structure(rivals),
-            overhead.compare_time(rivals, [target], [1], 180),
+            overhead.compare_structure(bundles),
+            overhead.compare_time(bundles, [target], [1], 180),
         ]
     publish("overhead", sections, folder)
     structure, time = (section.verdict for section in sections)
-    logger.info("\nZero overhead: in structure, %s; in time, %s.", structure, time)
+    logger.info(
+        "\nZero overhead: the graph comparison is %s, and the timing is %s.", structure, time
+    )
     logger.info("To serve this model again: fgvc-serve %s", bundle.folder)
 
 

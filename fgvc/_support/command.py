@@ -12,18 +12,33 @@ from fgvc.errors import FgvcError, install_command
 _PACKAGES = ("fgvc", "fgvc_train", "fgvc_export", "fgvc_serve", "fgvc_bench")
 
 # The options of every command that loads a bundle.
-RuntimeName = Annotated[str, typer.Option(help="auto, tensorrt, torch, cuda, openvino or cpu.")]
-Variant = Annotated[str, typer.Option(help="auto, fp32, bf16, fp16 or int8.")]
-Cascade = Annotated[
-    bool, typer.Option(help="Let a bundle's first stage, if it has one, answer the easy photos.")
+RuntimeName = Annotated[
+    str, typer.Option(help="The inference engine: auto, tensorrt, torch, cuda, openvino or cpu.")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, or several: cuda:0,1.")]
+Variant = Annotated[str, typer.Option(help="The precision: auto, fp32, bf16, fp16 or int8.")]
+Cascade = Annotated[
+    bool, typer.Option(help="If the bundle has a cascade, let its small model answer easy photos.")
+]
+Device = Annotated[
+    str, typer.Option(help="The device: auto, cpu, cuda, cuda:N, or several GPUs as in cuda:0,1.")
+]
 # And of those that can run on Ray.
 Cluster = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; auto finds it.")
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Run on the Ray cluster at this address, or on the local one with auto.",
+    ),
 ]
-Cpus = Annotated[int, typer.Option(min=1, help="With --ray: the cores for each copy of a model.")]
-Gpus = Annotated[float, typer.Option(min=0, max=1, help="With --ray: each copy's share of a GPU.")]
+Cpus = Annotated[
+    int, typer.Option(min=1, help="With --ray, the number of CPU cores for each copy of the model.")
+]
+Gpus = Annotated[
+    float,
+    typer.Option(
+        min=0, max=1, help="With --ray, the fraction of a GPU for each copy of the model."
+    ),
+]
 
 
 def application(*commands: Callable[..., None], summary: str | None = None) -> typer.Typer:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-HIDDEN = "It is hidden, or the system's own."
+HIDDEN = "It is a hidden or system file."
 REPEATED = "It leads to a folder that is read under another name."
 _LEFT_BY_SYSTEMS = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 

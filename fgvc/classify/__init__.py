@@ -1,1 +1,1 @@
-"""`fgvc-classify`: files and folders to a table."""
+"""`fgvc-classify`: classifying photos and folders without a server."""

@@ -25,19 +25,22 @@ from fgvc.errors import FgvcError
 
 
 def classify_command(
-    bundle: Annotated[Path, Argument(help="A folder that fgvc-export wrote.")],
+    bundle: Annotated[Path, Argument(help="The model's folder, as fgvc-export wrote it.")],
     paths: Annotated[
-        list[Path], Argument(metavar="PATH...", help="Photos, and folders of any depth.")
+        list[Path], Argument(metavar="PATH...", help="Photos, or folders to search recursively.")
     ],
     out: Annotated[
-        Path | None, Option(help="A .csv or .jsonl file.  [default: a table in the terminal]")
+        Path | None,
+        Option(help="Write the results to this .csv or .jsonl file.  [default: print them]"),
     ] = None,
     resume: Annotated[
-        bool, Option("--resume", help="Keep the rows in --out, and add those that it lacks.")
+        bool, Option("--resume", help="Skip the photos that already have a row in --out.")
     ] = False,
-    top_k: Annotated[int, Option(min=1, max=1000, help="Classes in each row of --out.")] = 3,
+    top_k: Annotated[
+        int, Option(min=1, max=1000, help="How many classes to write for each photo.")
+    ] = 3,
     overlays: Annotated[
-        Path | None, Option(help="Write each photo with its heat map to this folder.")
+        Path | None, Option(help="Save a copy of each photo with its heat map in this folder.")
     ] = None,
     runtime: RuntimeName = "auto",
     variant: Variant = "auto",
@@ -56,15 +59,14 @@ def classify_command(
       fgvc-classify models/dcl photos/ --out results.csv --resume
     """
     if resume and not out:
-        raise FgvcError("--resume continues a file. Name it with --out.")
+        raise FgvcError("--resume needs --out, which names the results file to continue.")
     if ray and device != "auto":
         raise FgvcError("With --ray, use --gpus in place of --device.")
     from fgvc._support.progress import progress_bar
     from fgvc.bundle import Bundle
-    from fgvc.classify.finding import find_files
+    from fgvc.classify.inputs import find_files
     from fgvc.classify.job import Job
-    from fgvc.classify.results import ResultFile
-    from fgvc.classify.terminal import Table
+    from fgvc.classify.output import ResultFile, TerminalTable
 
     manifest, job = Bundle.open(bundle).manifest, Job(top_k, overlays)
     files = partial(find_files, paths, [path for path in (out, overlays) if path])
@@ -89,31 +91,33 @@ def classify_command(
             classify = partial(run_on_cluster, load, share, job)
         else:
             classify = partial(job.run, stack.enter_context(load()))
-        rows = Table(manifest.labels) if file is None else stack.enter_context(file)
-        earlier = 0 if file is None else len(file)
+        rows = TerminalTable(manifest.labels) if file is None else stack.enter_context(file)
+        existing = 0 if file is None else len(file)
         results = classify(f for f in files() if file is None or not file.has(f.path))
         bar = stack.enter_context(progress_bar())
         try:
-            for result in bar.track(results, total, min(earlier, total), description="Classifying"):
-                kind = "classified" if result.answer else "failed" if result.error else "others"
+            for result in bar.track(
+                results, total, min(existing, total), description="Classifying"
+            ):
+                kind = "classified" if result.answer else "failed" if result.error else "skipped"
                 counts.update({kind: 1, "unknown": bool(result.answer and result.answer.unknown)})
-                if kind != "others":
+                if kind != "skipped":
                     rows.add(result)
         except KeyboardInterrupt:
             if out:
-                print(f"Stopped. {out} is whole so far: add --resume to go on.", file=sys.stderr)
+                print(f"Stopped. Add --resume to continue from {out}.", file=sys.stderr)
             raise
-    print(_summary(counts, earlier, out), file=sys.stdout if out else sys.stderr)
-    if not counts["classified"] and not earlier:
+    print(_summary(counts, existing, out), file=sys.stdout if out else sys.stderr)
+    if not counts["classified"] and not existing:
         raise FgvcError("No photo could be read.")
 
 
-def _summary(counts: Counter[str], earlier: int, out: Path | None) -> str:
+def _summary(counts: Counter[str], existing: int, out: Path | None) -> str:
     parts = [
-        f"Classified {counts['classified']:,} photo(s), of which {counts['unknown']:,} unknown.",
+        f"Classified {counts['classified']:,} photo(s), with {counts['unknown']:,} marked unknown.",
         counts["failed"] and f"{counts['failed']:,} could not be read; their rows say why.",
-        counts["others"] and f"Left out {counts['others']:,} file(s) of other kinds.",
-        earlier and f"Kept {earlier:,} earlier row(s).",
+        counts["skipped"] and f"Skipped {counts['skipped']:,} file(s) that are not images.",
+        existing and f"Kept {existing:,} existing row(s).",
         out and f"The results are in {out}.",
     ]
     return " ".join(str(part) for part in parts if part)

@@ -1,4 +1,4 @@
-"""From files to their results."""
+"""Classifying files, with one result for each."""
 
 from collections.abc import Iterable, Iterator
 from itertools import tee
@@ -10,7 +10,7 @@ from fgvc._support.parallel import map_ahead
 from fgvc._support.walking import printable
 from fgvc.answers import Answer
 from fgvc.classifier import Classifier
-from fgvc.classify.finding import Found
+from fgvc.classify.inputs import InputFile
 from fgvc.classify.overlays import write_overlay
 from fgvc.errors import FgvcError, ImageError
 from fgvc.images.formats import too_large_for_memory
@@ -19,7 +19,7 @@ from fgvc.images.formats import too_large_for_memory
 class Result(NamedTuple):
     path: str
     answer: Answer | None = None
-    error: str | None = None  # With neither, the file is of another kind and gets no row.
+    error: str | None = None  # With no answer and no error, the file is skipped.
     overlay: str | None = None
 
 
@@ -27,7 +27,7 @@ class Job(NamedTuple):
     top_k: int
     overlays: Path | None = None
 
-    def run(self, classifier: Classifier, files: Iterable[Found]) -> Iterator[Result]:
+    def run(self, classifier: Classifier, files: Iterable[InputFile]) -> Iterator[Result]:
         """One result for each file, in order."""
         files, ahead = tee(files)
         paths = (b"" if file.problem else file.path for file in ahead)
@@ -37,7 +37,7 @@ class Job(NamedTuple):
             return map(self._result, outcomes)
         return map_ahead(self._result, outcomes, usable_cores(), usable_cores())
 
-    def _result(self, outcome: tuple[Found, Answer | ImageError]) -> Result:
+    def _result(self, outcome: tuple[InputFile, Answer | ImageError]) -> Result:
         file, answer = outcome
         if isinstance(answer, ImageError):
             return _failure(file, answer)
@@ -53,11 +53,13 @@ class Job(NamedTuple):
         return Result(printable(file.path), without_map, overlay=printable(overlay.as_posix()))
 
 
-def _failure(file: Found, error: ImageError) -> Result:
+def _failure(file: InputFile, error: ImageError) -> Result:
     path = printable(file.path)
     if not Path(file.path).parent.exists():
-        # Error rows for all the rest would count as done on resuming.
-        raise FgvcError(f"The folder of {path} is out of reach. Mend that, and add --resume.")
+        # Otherwise all remaining files would get error rows, which --resume does not retry.
+        raise FgvcError(
+            f"The folder of {path} is no longer accessible. Restore it, and add --resume."
+        )
     if file.optional and error.code in ("not_an_image", "empty_image") and not file.problem:
         return Result(path)
     return Result(path, error=file.problem or str(error).removeprefix(f"{file.path}: "))

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from fgvc._support.parallel import chunks
 from fgvc._support.ray import Share
 from fgvc.classifier import Classifier
-from fgvc.classify.finding import Found
+from fgvc.classify.inputs import InputFile
 from fgvc.classify.job import Job, Result
 from fgvc.errors import FgvcError
 
@@ -34,7 +34,7 @@ class _Worker:
 
 
 def run_on_cluster(
-    load: Callable[..., Classifier], share: Share, job: Job, files: Iterable[Found]
+    load: Callable[..., Classifier], share: Share, job: Job, files: Iterable[InputFile]
 ) -> Iterator[Result]:
     """In the order in which they finish."""
     rows = [{"files": pickle.dumps(chunk)} for chunk in chunks(files, _FILES_EACH)]

@@ -62,7 +62,9 @@ def classify_all(url: str, photos: Iterable[bytes | Path]) -> list[Answer]:
         try:
             status, answer = fetch(url, "/classify", body)
         except ConnectionError as error:
-            raise FgvcError(f"The server hung up on {name}, which may be too large.") from error
+            raise FgvcError(
+                f"The server closed the connection. {name} may be too large."
+            ) from error
         if status != 200:
             raise FgvcError(f"The server refused {name}: {answer.decode()}")
         return Answer.model_validate_json(answer)
@@ -107,7 +109,7 @@ def generate_load(
     ]
     if len(pauses) < 2:
         raise FgvcError(
-            f"Only {len(ends)} requests were answered, and {failures} failed. Use more --seconds."
+            f"Only {len(ends)} requests were answered, and {failures} failed. Increase --seconds."
         )
     first, last = pauses[0], pauses[-1]
     rate = (last - first) / (ends[last - 1] - ends[first - 1])

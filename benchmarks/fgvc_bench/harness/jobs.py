@@ -18,7 +18,7 @@ _SECONDS_TO_EXIT = 5
 
 
 class Job(Generic[T]):
-    """A fault in CUDA spoils its whole process, so this also keeps one step from the next."""
+    """A CUDA error breaks its whole process, so this also isolates the steps from each other."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         context = multiprocessing.get_context("spawn")

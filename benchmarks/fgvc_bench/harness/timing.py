@@ -1,4 +1,4 @@
-"""Timing rivals side by side, so that whatever disturbs the machine disturbs them alike."""
+"""Timing calls in interleaved rounds, so that noise on the machine affects them all alike."""
 
 import random
 import time

@@ -1,26 +1,12 @@
 """A section's chart, as SVG."""
 
-import io
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from fgvc_bench.report import Chart, Section, cell
-
-OURS, OTHERS = "#1f6fb2", "#9aa7b1"
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "font.family": "sans-serif",
-    "text.parse_math": False,  # Names stay text.
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-}
+from fgvc_bench.report.rendering import OTHERS, OURS, as_svg
+from fgvc_bench.report.sections import Chart, Section, cell
 
 
 def draw(section: Section) -> str:
@@ -28,17 +14,6 @@ def draw(section: Section) -> str:
         return ""
     height = 0.9 + 0.4 * len(section.rows) if chart.kind == "bars" else 3.6
     return as_svg(lambda axes: _KINDS[chart.kind](axes, section, chart), (8, height))
-
-
-def as_svg(plot: Callable[[Axes], None], inches: tuple[float, float]) -> str:
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(inches, layout="constrained")
-        plot(figure.subplots())
-        file = io.StringIO()
-        figure.savefig(
-            file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-    return "<svg" + file.getvalue().partition("<svg")[2]
 
 
 def _bars(axes: Axes, section: Section, chart: Chart) -> None:

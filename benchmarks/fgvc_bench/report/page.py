@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from fgvc._support.files import read_versioned
-from fgvc._support.reports import write_outputs
 from fgvc.errors import FgvcError
-from fgvc_bench.report import Report, cell
 from fgvc_bench.report.charts import draw
-from fgvc_bench.report.templates import render_page
+from fgvc_bench.report.files import write_outputs
+from fgvc_bench.report.rendering import render_page
+from fgvc_bench.report.sections import Report, cell
 
 TITLES = {
     "peers": "Beside LitServe",

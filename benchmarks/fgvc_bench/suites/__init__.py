@@ -1,1 +1,1 @@
-"""One module for each `fgvc-bench` command."""
+"""The measurements behind the `fgvc-bench` commands. Each returns sections of a report."""

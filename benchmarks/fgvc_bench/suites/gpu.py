@@ -1,4 +1,4 @@
-"""Proving a GPU machine: training, export, every installed GPU runtime, and serving under load."""
+"""Checking a GPU machine: training, export, every installed GPU runtime, and serving under load."""
 
 import logging
 import time
@@ -17,15 +17,15 @@ from fgvc.runtimes import RUNTIMES, unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.harness.client import client_processes, process_pool
 from fgvc_bench.harness.jobs import Job
+from fgvc_bench.harness.targets import Target, formats_for, targets
 from fgvc_bench.harness.timing import interleave, percentiles
 from fgvc_bench.harness.uploads import generated_uploads
-from fgvc_bench.models.subjects import Target, brief_bundle, formats_for, quiet, run_of, targets
-from fgvc_bench.report import Section
+from fgvc_bench.models.untrained import quiet, run_of, untrained_bundle
+from fgvc_bench.report.sections import Section
 from fgvc_bench.suites import overhead
-from fgvc_bench.suites.compiled import race_compiled
 from fgvc_bench.suites.interfaces import measure_interfaces
-from fgvc_bench.suites.latency import measure_latency
-from fgvc_bench.suites.peers import Race
+from fgvc_bench.suites.latency import compare_with_compiled, measure_latency
+from fgvc_bench.suites.peers import Comparison
 from fgvc_export.checks.verification import reference_for, verify_runtime
 from fgvc_export.heldout import held_out_photos
 from fgvc_train.engine.device import choose_device
@@ -43,7 +43,7 @@ _FIRST_CHECK = "Check DCL"
 _OK, _LATE = "ok", "out of time"
 
 
-class Proof(NamedTuple):
+class GpuCheck(NamedTuple):
     sections: list[Section]
     passed: bool
 
@@ -73,7 +73,7 @@ class _Steps:
         return result
 
 
-def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
+def check_gpu(folder: Path, backbone: str, size: int, seconds: float) -> GpuCheck:
     reasons = {
         name: unavailable(name, RuntimeOptions()) for name, e in RUNTIMES.items() if e.on_gpu
     }
@@ -95,7 +95,7 @@ def prove_gpu(folder: Path, backbone: str, size: int, seconds: float) -> Proof:
     else:
         verdict = "passed as far as time allowed" if _LATE in outcomes.values() else "passed"
     summary = Section(title="Steps", notes=notes, rows=steps.rows, verdict=verdict)
-    return Proof([*sections, summary], verdict != "failed")
+    return GpuCheck([*sections, summary], verdict != "failed")
 
 
 def _export_slots() -> int:
@@ -110,7 +110,7 @@ def _measure(
     backbone: str,
     size: int,
 ) -> Iterator[Section | None]:
-    """The most telling steps come first, and nothing else runs beside a timed one."""
+    """The most important steps come first, and nothing else runs beside a timed one."""
     chosen = targets(runtimes)
     fastest = [target for target in chosen if target.variant == "fp16"]
     formats = formats_for(chosen)
@@ -119,21 +119,23 @@ def _measure(
     def prepare(name: str) -> Bundle | None:
         if name in others:
             make = partial(
-                brief_bundle, folder / name, name, SMALL_BACKBONE, SMALL_SIZE, formats, 8
+                untrained_bundle, folder / name, name, SMALL_BACKBONE, SMALL_SIZE, formats, 8
             )
         else:
-            make = partial(overhead.make_rival, folder, name, backbone, size, formats)
+            make = partial(overhead.make_bundle, folder, name, backbone, size, formats)
         return steps.run(f"Train and export {name}", make)
 
-    # DCL, and as many others as cost no time beside it.
+    # DCL first, with as many others as can be exported in parallel with it.
     names = [*overhead.ROLES, *others]
     early, late = names[: _export_slots()], names[_export_slots() :]
     bundles = dict(zip(early, pool.map(prepare, early), strict=True))
     if dcl := bundles["dcl"]:
         yield steps.run(_FIRST_CHECK, partial(_check, [dcl], chosen))
         run = run_of(dcl)
-        yield steps.run("Beside LitServe", partial(_race_over_http, dcl))
-        yield steps.run("Beside compiled PyTorch", partial(race_compiled, run, dcl, runtimes, 2))
+        yield steps.run("Beside LitServe", partial(_compare_over_http, dcl))
+        yield steps.run(
+            "Beside compiled PyTorch", partial(compare_with_compiled, run, dcl, runtimes, 2)
+        )
         yield steps.run("Latency", partial(measure_latency, run, dcl, fastest, _BATCHES, 1))
         one_client = partial(measure_interfaces, dcl, "auto", generated_uploads(), 1)
         yield from steps.run("One client", one_client) or ()
@@ -143,16 +145,16 @@ def _measure(
         yield steps.run("Check the other methods", partial(_check, small, fastest))
     trio = [bundle for role in overhead.ROLES if (bundle := bundles[role])]
     if len(trio) == len(overhead.ROLES):
-        rivals = overhead.Rivals(*trio)
-        yield overhead.compare_structure(rivals)
+        compared = overhead.Bundles(*trio)
+        yield overhead.compare_structure(compared)
         for target in fastest:
-            compare = partial(overhead.compare_time, rivals, [target], (1, 8), 10)
+            compare = partial(overhead.compare_time, compared, [target], (1, 8), 10)
             yield steps.run(f"Overhead on {target}", compare)
 
 
-def _race_over_http(bundle: Bundle) -> Section:
+def _compare_over_http(bundle: Bundle) -> Section:
     with process_pool(client_processes()) as pool:
-        return Race(pool, seconds=4, rounds=1).on_gpu(run_of(bundle), bundle)
+        return Comparison(pool, seconds=4, rounds=1).on_gpu(run_of(bundle), bundle)
 
 
 def _check(bundles: Sequence[Bundle], chosen: Sequence[Target]) -> Section:

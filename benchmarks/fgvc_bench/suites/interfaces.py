@@ -15,14 +15,14 @@ import numpy as np
 import fgvc
 from fgvc.bundle import Bundle
 from fgvc.classifier import Classifier
-from fgvc.classify.finding import find_files
+from fgvc.classify.inputs import find_files
 from fgvc.classify.job import Job
-from fgvc.classify.results import ResultFile
+from fgvc.classify.output import ResultFile
 from fgvc.errors import FgvcError
 from fgvc.images import decode
 from fgvc_bench.harness.serving import running_server
 from fgvc_bench.harness.timing import interleave
-from fgvc_bench.report import Chart, Section
+from fgvc_bench.report.sections import Chart, Section
 
 _BATCH_FILES = 32
 _BOUNDARY = "7d1f0c6e9b3a4f52a8e6"

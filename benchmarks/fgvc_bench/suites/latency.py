@@ -1,20 +1,23 @@
-"""Each runtime's time from pixels in host memory to logits there, beside PyTorch eager."""
+"""Each runtime's time from pixels in host memory to logits there, compared with PyTorch."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 import fgvc
 from fgvc.bundle import Bundle
 from fgvc.bundle.probes import probe_images
 from fgvc.images.colour import Pixels
+from fgvc_bench.harness.targets import Target
+from fgvc_bench.harness.throughput import calls_per_second, sustained_rate
 from fgvc_bench.harness.timing import interleave, percentiles
-from fgvc_bench.models.subjects import Target
-from fgvc_bench.report import Chart, Section
+from fgvc_bench.report.sections import Chart, Section
 from fgvc_export.graph.modules import FromPixels, in_fp16
 from fgvc_train.engine.device import Device, choose_device
 from fgvc_train.run import Run
@@ -28,7 +31,7 @@ _BURST = 5
 def measure_latency(
     run: Run, bundle: Bundle, targets: Sequence[Target], batches: Sequence[int], seconds: float
 ) -> Section:
-    """`seconds` for each device and batch size."""
+    """The runtimes against PyTorch eager, for `seconds` on each device and batch size."""
     config, rows = run.config, []
     quantiles: dict[str, list[float]] = {}
     images = probe_images(max(batches), config.size, config.size)
@@ -36,7 +39,7 @@ def measure_latency(
         here = [
             target
             for target in targets
-            if target.on_gpu == (device == "cuda") and target.suits(bundle)
+            if target.on_gpu == (device == "cuda") and target.is_in(bundle)
         ]
         if not here:
             continue
@@ -77,7 +80,58 @@ def measure_latency(
     )
 
 
-def plain_module(run: Run, device: Device) -> torch.nn.Module:
+def compare_with_compiled(
+    run: Run, bundle: Bundle, runtimes: Sequence[str], seconds: float, device_name: str = "cuda"
+) -> Section:
+    """The runtimes against `torch.compile`. Each figure is measured for `seconds`."""
+    device, config = choose_device(device_name), run.config
+    batch = 32 if device.is_gpu else 2
+    images = probe_images(batch, config.size, config.size)
+    rows: list[dict[str, Any]] = []
+    fell_back = False
+    for name in runtimes:
+        before = _memory_in_use(device)
+        with fgvc.load(
+            bundle.folder, runtime=name, device=device_name, max_batch=batch, compile=True
+        ) as classifier:
+            loaded = classifier.runtime
+            fell_back |= bool(loaded.lacks) or (device.is_gpu and loaded.file.precision == "fp32")
+            rows.append(
+                {
+                    "Engine": f"fgvc: {loaded}",
+                    "ms at batch 1": _median_ms(partial(loaded.run, images[:1]), seconds),
+                    "Images/s": sustained_rate(loaded, seconds),
+                    "GPU MiB": _memory_in_use(device) - before,
+                }
+            )
+    logger.info("Compiling the peer")
+    options: dict[str, Any] = {"triton.cudagraphs": device.is_gpu}
+    module = torch.compile(_plain_module(run, device), dynamic=False, options=options)
+
+    @torch.no_grad()
+    def call(pixels: torch.Tensor) -> object:
+        return module(pixels)["logits"].cpu()
+
+    one, full = (partial(call, torch.from_numpy(x).to(device.place)) for x in (images[:1], images))
+    # Among the options, freezing would come after tracing has made the weights inputs.
+    with torch._inductor.config.patch(freezing=True):
+        for warm_up in (one, full) * 3:  # It compiles, warms up and captures.
+            warm_up()
+        peer, lone = batch * calls_per_second(full, seconds), _median_ms(one, seconds)
+    rows.append({"Engine": "PyTorch compiled", "ms at batch 1": lone, "Images/s": peer})
+    return Section(
+        title=f"Beside compiled PyTorch: {config.method}, {config.backbone} at {config.size} px",
+        notes=[
+            f"Rates are sustained, in batches of {batch}. fgvc's figures include the copies from "
+            "and to the host. The peer's input is on the device already, its weights are frozen, "
+            "and on a GPU it replays a CUDA graph. GPU memory leaves out the CUDA context."
+        ],
+        rows=[row | {"% of compiled": 100 * row["Images/s"] / peer} for row in rows],
+        verdict="failed, as a runtime fell back to a slower path" if fell_back else None,
+    )
+
+
+def _plain_module(run: Run, device: Device) -> torch.nn.Module:
     """The stripped network as PyTorch users would run it: channels-last, and on a GPU in FP16."""
     model = run.load_model()
     module: torch.nn.Module = FromPixels(model.normalise, model.deploy()).eval()
@@ -88,10 +142,20 @@ def plain_module(run: Run, device: Device) -> torch.nn.Module:
 
 def _eager(run: Run, device_name: str) -> Callable[[Pixels], object]:
     device = choose_device(device_name)
-    module = plain_module(run, device)
+    module = _plain_module(run, device)
 
     @torch.inference_mode()
     def call(pixels: Pixels) -> object:
         return module(torch.from_numpy(pixels).to(device.place))["logits"].cpu()
 
     return call
+
+
+def _median_ms(call: Callable[[], object], seconds: float) -> float:
+    return 1000 * float(np.median(interleave({"": call}, seconds)[""]))
+
+
+def _memory_in_use(device: Device) -> int:
+    """MiB, by all processes."""
+    free, total = torch.cuda.mem_get_info(device.place) if device.is_gpu else (0, 0)
+    return (total - free) >> 20

@@ -8,7 +8,6 @@ from statistics import median
 import fgvc
 from fgvc._support.machine import usable_cores
 from fgvc.bundle import Bundle
-from fgvc_bench.harness.ceilings import decoding_rate, sustained_rate
 from fgvc_bench.harness.client import (
     client_processes,
     fetch,
@@ -17,9 +16,10 @@ from fgvc_bench.harness.client import (
     process_pool,
 )
 from fgvc_bench.harness.serving import running_server
+from fgvc_bench.harness.throughput import decoding_rate, sustained_rate
 from fgvc_bench.harness.timing import percentiles
-from fgvc_bench.models import waiting
-from fgvc_bench.report import Chart, Section
+from fgvc_bench.models import simulated_gpu
+from fgvc_bench.report.sections import Chart, Section
 
 logger = logging.getLogger(__name__)
 
@@ -105,16 +105,19 @@ def measure_load(
     return [saturation, at_rates]
 
 
-def measure_feeding(
+def measure_simulated_gpu(
     bundle: Bundle, bodies: Sequence[bytes], worker_counts: Sequence[int], seconds: float
 ) -> Section:
-    """`bundle` gives only the shapes: a stand-in that waits takes its model's place."""
-    batch = waiting.MAX_BATCH
-    device, rows = batch / (waiting.SECONDS_PER_BATCH + batch * waiting.SECONDS_PER_IMAGE), []
+    """`bundle` gives only the shapes, because a simulated GPU takes its model's place."""
+    batch = simulated_gpu.MAX_BATCH
+    device, rows = (
+        batch / (simulated_gpu.SECONDS_PER_BATCH + batch * simulated_gpu.SECONDS_PER_IMAGE),
+        [],
+    )
     with process_pool(usable_cores()) as pool:
         decoding = decoding_rate(pool, bodies, bundle.manifest.preprocessing, min(seconds, 2))
         for workers in worker_counts:
-            with running_server(bundle.folder, workers, module=waiting.__name__) as server:
+            with running_server(bundle.folder, workers, module=simulated_gpu.__name__) as server:
                 load = pool, client_processes(), server.url, bodies, 4 * batch, seconds
                 rate = generate_load(*load).per_second
             share = 100 * rate / min(device, decoding)

@@ -1,4 +1,4 @@
-"""Every method on one backbone and one budget, scored through the server."""
+"""Every method trained with the same backbone and epochs, scored through the server."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from fgvc.errors import FgvcError
 from fgvc_bench.harness.scoring import PARTNER_DRAWS, Scores, float_variant, score
 from fgvc_bench.harness.structure import structure_of
 from fgvc_bench.harness.timing import interleave
-from fgvc_bench.report import Chart, Section
+from fgvc_bench.report.sections import Chart, Section
 from fgvc_export.checks.statistics import paired_difference
 from fgvc_export.exporting import Formats, export
 from fgvc_train.config.request import TrainingRequest
@@ -31,14 +31,14 @@ from fgvc_train.training import train
 
 logger = logging.getLogger(__name__)
 
-YARDSTICK = "baseline"
+BASELINE = "baseline"
 _TIMING_SECONDS = 20
 _SCORES_FILE = "scores.json"
 
 Times = Mapping[tuple[str, str], NDArray[np.float64]]  # by method and variant
 
 
-class Budget(NamedTuple):
+class Setup(NamedTuple):
     data: Path
     backbone: str
     size: int
@@ -46,19 +46,19 @@ class Budget(NamedTuple):
     weights: str
 
 
-def compare_methods(names: Sequence[str] | None, budget: Budget, folder: Path) -> list[Section]:
+def compare_methods(names: Sequence[str] | None, setup: Setup, folder: Path) -> list[Section]:
     """Whatever an earlier call finished in `folder` is kept."""
-    methods = list(dict.fromkeys([YARDSTICK, *map(method_name, names or METHODS)]))
-    earlier = {method: _stored_scores(folder / method / _SCORES_FILE) for method in methods}
-    if not find_photos(budget.data).split("test"):
-        raise DataError(f"{budget.data} has no test photos. Put class folders in train/ and test/.")
+    methods = list(dict.fromkeys([BASELINE, *map(method_name, names or METHODS)]))
+    stored = {method: _stored_scores(folder / method / _SCORES_FILE) for method in methods}
+    if not find_photos(setup.data).split("test"):
+        raise DataError(f"{setup.data} has no test photos. Put class folders in train/ and test/.")
     bundles, scores = {}, {}
     for method in methods:
         logger.info("\n== %s ==", method)
-        bundles[method], scores[method] = _finish(method, budget, folder / method, earlier[method])
+        bundles[method], scores[method] = _finish(method, setup, folder / method, stored[method])
 
-    times = _time(bundles, budget.size)
-    sections = [_overview(budget, bundles, scores, times), _variants(scores, times)]
+    times = _time(bundles, setup.size)
+    sections = [_overview(setup, bundles, scores, times), _variants(scores, times)]
     branches = [
         {"Method": method, "Branch": name.removesuffix("_top1"), "Top-1 %": top1}
         for method, result in scores.items()
@@ -100,9 +100,9 @@ def _stored_scores(file: Path) -> Scores | None:
 
 
 def _finish(
-    method: str, budget: Budget, folder: Path, scores: Scores | None
+    method: str, setup: Setup, folder: Path, scores: Scores | None
 ) -> tuple[Bundle, Scores]:
-    data, backbone, size, epochs, weights = budget
+    data, backbone, size, epochs, weights = setup
     changes = {"epochs": epochs}
     request = TrainingRequest(
         method, data, folder / "run", backbone, size, weights, changes=changes, resume=True
@@ -112,7 +112,7 @@ def _finish(
         bundle = Bundle.open(out)
         if scores.weights_sha256 == bundle.manifest.weights_sha256 == sha256(run.weights_file):
             return bundle, scores
-    # No budget: the table is to show what INT8 costs, however much that is.
+    # No accuracy budget: the table is to show what INT8 costs, however much that is.
     bundle = export(run, out, Formats(fp16=float_variant() == "fp16", int8=True, max_drop=100))
     write_record(folder / _SCORES_FILE, scores := score(run, bundle))
     return bundle, scores
@@ -152,9 +152,9 @@ def _variants(scores: Mapping[str, Scores], times: Times) -> Section:
 
 
 def _overview(
-    budget: Budget, bundles: Mapping[str, Bundle], scores: Mapping[str, Scores], times: Times
+    setup: Setup, bundles: Mapping[str, Bundle], scores: Mapping[str, Scores], times: Times
 ) -> Section:
-    yardstick, rows = np.array(scores[YARDSTICK].correct), []
+    baseline, rows = np.array(scores[BASELINE].correct), []
     for method, bundle in bundles.items():
         correct, file = np.array(scores[method].correct), bundle.folder / "model.onnx"
         rows.append(
@@ -163,21 +163,21 @@ def _overview(
                 "Top-1 % over HTTP": 100 * float(correct.mean()),
                 "Training model": scores[method].own["top1"],
                 "Against baseline (95 %)": None
-                if method == YARDSTICK
-                else paired_difference(correct, yardstick),
+                if method == BASELINE
+                else paired_difference(correct, baseline),
                 "GMAC": structure_of(file).macs / 1e9,
                 "FP32 MB": file.stat().st_size / 1e6,
                 "p50 ms": 1000 * float(np.median(times[method, "fp32"])),
                 "Latency / baseline": float(
-                    np.median(times[method, "fp32"] / times[YARDSTICK, "fp32"])
+                    np.median(times[method, "fp32"] / times[BASELINE, "fp32"])
                 ),
             }
         )
     variants = " and ".join(sorted({result.variant for result in scores.values()}))
     return Section(
-        title=f"Methods: {budget.backbone} at {budget.size} px, {budget.epochs} epochs",
+        title=f"Methods: {setup.backbone} at {setup.size} px, {setup.epochs} epochs",
         notes=[
-            f"One run each, scored on {len(yardstick)} test photos, in {variants}. "
+            f"One run each, scored on {len(baseline)} test photos, in {variants}. "
             "Times are of FP32 on the CPU. "
             "The interval covers the choice of test photos, not that of the training seed."
         ],

@@ -16,10 +16,11 @@ from fgvc.bundle import Bundle
 from fgvc.bundle.manifest import MAIN_GRAPH
 from fgvc.bundle.probes import probe_images
 from fgvc_bench.harness.structure import structure_of
+from fgvc_bench.harness.targets import Target
 from fgvc_bench.harness.timing import Ratio, interleave
 from fgvc_bench.models.heavier import HeavierRun
-from fgvc_bench.models.subjects import Target, brief_run, export_beside
-from fgvc_bench.report import Section
+from fgvc_bench.models.untrained import export_beside, untrained_run
+from fgvc_bench.report.sections import Section
 from fgvc_export.exporting import Formats
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _NARROW = 0.015
 ROLES = ("dcl", "baseline", "heavier")
 
 
-class Rivals(NamedTuple):
+class Bundles(NamedTuple):
     dcl: Bundle
     baseline: Bundle
     heavier: Bundle
@@ -47,20 +48,20 @@ class Ratios(NamedTuple):
     heavier: Ratio
 
 
-def make_rival(folder: Path, role: str, backbone: str, size: int, formats: Formats) -> Bundle:
+def make_bundle(folder: Path, role: str, backbone: str, size: int, formats: Formats) -> Bundle:
     logger.info("Preparing %s (%s, %d px)", role, backbone, size)
-    run = brief_run(folder / role, "dcl" if role == "dcl" else "baseline", backbone, size)
+    run = untrained_run(folder / role, "dcl" if role == "dcl" else "baseline", backbone, size)
     if role == "heavier":
         run = HeavierRun(run.folder, run.config)
     return export_beside(run, formats)
 
 
-def make_rivals(folder: Path, backbone: str, size: int, formats: Formats) -> Rivals:
-    return Rivals(*(make_rival(folder, role, backbone, size, formats) for role in ROLES))
+def make_bundles(folder: Path, backbone: str, size: int, formats: Formats) -> Bundles:
+    return Bundles(*(make_bundle(folder, role, backbone, size, formats) for role in ROLES))
 
 
-def judge(ratios: Ratios) -> str:
-    """Only a test that passes a model against itself, and refutes a heavier one, says anything."""
+def time_verdict(ratios: Ratios) -> str:
+    """Inconclusive unless the baseline matches itself and the heavier control is slower."""
 
     def passes(ratio: Ratio) -> bool:
         return ratio.low >= 1 - MARGIN and ratio.high <= 1 + MARGIN
@@ -77,10 +78,10 @@ def overall(verdicts: Iterable[str | None]) -> str:
     return next((worse for worse in ("refuted", "inconclusive") if worse in found), "verified")
 
 
-def compare_structure(rivals: Rivals) -> Section:
+def compare_structure(bundles: Bundles) -> Section:
     rows = []
-    for file in rivals.dcl.variants(MAIN_GRAPH, "cpu").values():
-        structures = {role: structure_of(b.folder / file) for role, b in rivals._asdict().items()}
+    for file in bundles.dcl.variants(MAIN_GRAPH, "cpu").values():
+        structures = {role: structure_of(b.folder / file) for role, b in bundles._asdict().items()}
         for role, structure in structures.items():
             rows.append(
                 {
@@ -94,11 +95,12 @@ def compare_structure(rivals: Rivals) -> Section:
             )
     same = all(row["Same as baseline"] for row in rows if row["Model"] == "dcl")
     blind = any(row["Same as baseline"] for row in rows if row["Model"] == "heavier")
-    manifest = rivals.dcl.manifest
+    manifest = bundles.dcl.manifest
     return Section(
         title=f"Zero overhead, structure: {manifest.backbone} at {manifest.preprocessing.size} px",
         notes=[
-            "The same means the same operators in order, with equal attributes, types and shapes."
+            "Two files count as the same if they have the same operators in the same order, with "
+            "equal attributes, types and shapes."
         ],
         rows=rows,
         verdict="refuted" if not same else "inconclusive" if blind else "verified",
@@ -106,16 +108,16 @@ def compare_structure(rivals: Rivals) -> Section:
 
 
 def compare_time(
-    rivals: Rivals, targets: Sequence[Target], batches: Sequence[int], seconds: float
+    bundles: Bundles, targets: Sequence[Target], batches: Sequence[int], seconds: float
 ) -> Section:
     """Up to about `seconds` for each target and batch size. It stops once an interval is narrow."""
     rows = []
     for target in targets:
-        if not all(map(target.suits, rivals)):
+        if not all(map(target.is_in, bundles)):
             continue
         logger.info("Timing DCL against the baseline on %s", target)
         for batch in batches:
-            ratios, loads = _ratios(rivals, target, batch, seconds)
+            ratios, loads = _ratios(bundles, target, batch, seconds)
             rows.append(
                 {
                     "Runtime": str(target),
@@ -124,10 +126,10 @@ def compare_time(
                     "DCL / baseline": ratios.dcl,
                     "Control: itself": ratios.itself,
                     "Control: heavier": ratios.heavier,
-                    "Verdict": judge(ratios),
+                    "Verdict": time_verdict(ratios),
                 }
             )
-    manifest = rivals.dcl.manifest
+    manifest = bundles.dcl.manifest
     return Section(
         title=f"Zero overhead, time: {manifest.backbone} at {manifest.preprocessing.size} px",
         notes=[
@@ -143,9 +145,9 @@ def compare_time(
     )
 
 
-def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple[Ratios, int]:
-    size = rivals.dcl.manifest.preprocessing.size
-    bundles = [*rivals._asdict().items(), ("itself", rivals.baseline)]
+def _ratios(bundles: Bundles, target: Target, batch: int, seconds: float) -> tuple[Ratios, int]:
+    size = bundles.dcl.manifest.preprocessing.size
+    roles = [*bundles._asdict().items(), ("itself", bundles.baseline)]
     clock = time.perf_counter if target.on_gpu else time.process_time
     # By the same clock, so that a busy machine takes longer rather than measures less.
     images, deadline = probe_images(batch, size, size), clock() + seconds
@@ -153,10 +155,10 @@ def _ratios(rivals: Rivals, target: Target, batch: int, seconds: float) -> tuple
     # Where its weights land in memory shifts a model's time for as long as it stays loaded. More
     # calls would never average that out, so the load is the unit that is repeated.
     while True:
-        random.shuffle(bundles)
+        random.shuffle(roles)
         with ExitStack() as stack:
             calls = {}
-            for role, bundle in bundles:
+            for role, bundle in roles:
                 loaded = fgvc.load(bundle.folder, max_batch=batch, threads=1, **target._asdict())
                 calls[role] = partial(stack.enter_context(loaded).runtime.run, images)
             span = min(_SECONDS_PER_LOAD, seconds / _FEWEST_LOADS)

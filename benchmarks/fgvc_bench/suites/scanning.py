@@ -9,7 +9,7 @@ import simplejpeg
 
 from fgvc.bundle.probes import probe_images
 from fgvc_bench.harness.client import process_pool
-from fgvc_bench.report import Section
+from fgvc_bench.report.sections import Section
 from fgvc_train.data import prepare_photos
 
 _PER_CLASS = 100
@@ -36,7 +36,8 @@ def measure_scanning(scratch: Path, most: int) -> Section:
             }
         )
     note = (
-        "Different JPEGs of 64 x 48 pixels, so that decoding hides nothing. Each in a new process."
+        "The files are JPEGs of 64 x 48 pixels, so decoding takes little of the time. "
+        "Each row is measured in a new process."
     )
     return Section(title="Scanning", notes=[note], rows=rows)
 

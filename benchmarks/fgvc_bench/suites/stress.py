@@ -22,7 +22,7 @@ from fgvc_bench.harness.client import arrive, client_processes, generate_load, s
 from fgvc_bench.harness.serving import running_server
 from fgvc_bench.harness.timing import percentiles
 from fgvc_bench.harness.uploads import generated_uploads
-from fgvc_bench.report import Section
+from fgvc_bench.report.sections import Section
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def measure_overload(
         saturate = partial(load, min(max(connections, 2), _CONNECTIONS))
         before, _, failures = saturate(seconds / 2)
         if failures:
-            raise FgvcError("This model is too slow for so short a round. Use more --seconds.")
+            raise FgvcError("This model is too slow for so short a round. Increase --seconds.")
         for _ in range(rounds):
             begin, count = time.time() + 1, round(_OVERLOAD * before * seconds)
             flood, probes = pool.submit(arrive, server.url, bodies, count, begin, seconds), []

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision.datasets import ImageFolder
 
 from fgvc_bench.harness.uploads import generated_uploads
-from fgvc_bench.models.subjects import lively_weights
-from fgvc_bench.report import Chart, Section
+from fgvc_bench.models.untrained import random_weights
+from fgvc_bench.report.sections import Chart, Section
 from fgvc_train.config.request import TrainingRequest
 from fgvc_train.engine import loop
 from fgvc_train.engine.device import Device, choose_device
@@ -31,11 +31,11 @@ _SIZES = {"500 x 375": (500, 375), "12 MP": (4000, 3000)}
 _LONGEST_PEER_SECONDS = 15
 
 
-def race_training(scratch: Path, backbone: str, size: int, photos: int, rounds: int) -> Section:
+def compare_training(scratch: Path, backbone: str, size: int, photos: int, rounds: int) -> Section:
     device, rows, weights = choose_device(), [], scratch / "start.safetensors"
     # Whole batches. Loaders work ahead, so an epoch must be far longer than their queues.
     photos = _BATCH * max(ceil(photos / _BATCH), _FEWEST_BATCHES_ON_GPU if device.is_gpu else 1)
-    save_tensors(weights, lively_weights(backbone, size))
+    save_tensors(weights, random_weights(backbone, size))
     for name, shape in _SIZES.items():
         data = _write_photos(scratch / name, generated_uploads(*shape, count=4), photos)
         changes = {"epochs": 2, "batch_size": _BATCH, "frozen": 0, "warm_start": False}

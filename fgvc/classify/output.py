@@ -1,49 +1,53 @@
-"""The file of results, as CSV or JSON Lines. It grows row by row, and can be taken up again."""
+"""Where results go: a CSV or JSON Lines file, or a table in the terminal."""
 
 import hashlib
 import json
 import os
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from rich.cells import cell_len
 
 from fgvc._support.tables import csv_head, csv_line, inert
 from fgvc._support.walking import printable
-from fgvc.classify.earlier import EarlierRows
 from fgvc.classify.job import Job, Result
+from fgvc.classify.resume import ExistingRows
 from fgvc.errors import FgvcError
 
 _FIRST_COLUMNS = ("path", "label", "probability", "unknown", "error")
+_WIDEST_LABEL = 40
 
 
 class ResultFile:
+    """Written row by row, so that a job that was stopped can be resumed."""
+
     def __init__(self, path: Path, job: Job, version: str, resume: bool) -> None:
         if path.suffix.lower() not in (".csv", ".jsonl"):
-            raise FgvcError(f"--out must end in .csv or .jsonl, unlike {path}.")
+            raise FgvcError(f"--out must end in .csv or .jsonl, but it is {path}.")
         if path.exists() and not resume:
             raise FgvcError(f"{path} exists. Add --resume to continue it, or choose another --out.")
         if path.exists() and not path.is_file():
             raise FgvcError(f"{path} is not a file. Choose another --out.")
         self._path, self._is_csv = path, path.suffix.lower() == ".csv"
-        # What gave the answers: a column each, which must be the same in every row.
+        # The columns that identify the model, which must be the same in every row.
         self._source = {"version": version}
         self._columns = [*_FIRST_COLUMNS]
         for rank in range(2, job.top_k + 1):
             self._columns += [f"label_{rank}", f"probability_{rank}"]
         self._columns += ["familiarity", "stage", "variant", *self._source, "relative_to"]
         self._columns += ["overlay"] if job.overlays else []
-        self._here = printable(str(Path.cwd()))
+        self._cwd = printable(str(Path.cwd()))
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("a+b")
         try:
             self._lock()
-            self._done = np.sort(array("q", self._take_up()))  # 8 bytes a row
+            self._done = np.sort(array("q", self._read_existing()))  # 8 bytes a row
         except BaseException:
             self._file.close()
             raise
@@ -53,13 +57,13 @@ class ResultFile:
         self._file.close()
 
     def __len__(self) -> int:
-        """The rows that it had when it was opened."""
+        """The number of rows that the file had when it was opened."""
         return len(self._done)
 
     def has(self, path: str) -> bool:
         if not len(self._done):
             return False
-        key = self._key(self._here, printable(path))
+        key = self._key(self._cwd, printable(path))
         return bool(self._done[self._done.searchsorted(key) % len(self._done)] == key)
 
     def add(self, result: Result) -> None:
@@ -67,13 +71,13 @@ class ResultFile:
         if answer and self._variants and answer.variant not in self._variants:
             kept = " or ".join(sorted(self._variants))
             raise FgvcError(
-                f"{self._path} holds answers of the variant {kept}, and this job's are in "
+                f"{self._path} has answers from the {kept} variant, but this job uses "
                 f"{answer.variant}. Add --variant {kept}, or choose another --out."
             )
         row: dict[str, Any] = dict.fromkeys(_FIRST_COLUMNS)
         row |= {"path": path, "error": error, **self._source}
-        # So that a job which goes on from another folder still knows which files are meant.
-        row["relative_to"] = None if Path(path).is_absolute() else self._here
+        # So that a job which is resumed from another folder can still match the paths.
+        row["relative_to"] = None if Path(path).is_absolute() else self._cwd
         row |= {"overlay": overlay} if overlay else {}
         if answer and self._is_csv:
             row |= {"stage": answer.stage, "variant": answer.variant}
@@ -101,12 +105,12 @@ class ResultFile:
             except BlockingIOError:
                 raise FgvcError(f"Another job is writing {self._path}. Wait for it.") from None
 
-    def _take_up(self) -> Iterator[int]:
-        """The key of each row. Then the file is ended so that the next row can follow."""
-        earlier = EarlierRows(self._path, self._columns, self._source, self._here)
-        yield from (self._key(row["relative_to"] or "", row["path"]) for row in earlier)
-        self._columns, self._variants = earlier.columns, earlier.variants
-        end = self._file.seek(0, os.SEEK_END) - len(earlier.fragment)
+    def _read_existing(self) -> Iterator[int]:
+        """Yield the key of each existing row, then prepare the file's end for the next row."""
+        existing = ExistingRows(self._path, self._columns, self._source, self._cwd)
+        yield from (self._key(row["relative_to"] or "", row["path"]) for row in existing)
+        self._columns, self._variants = existing.columns, existing.variants
+        end = self._file.seek(0, os.SEEK_END) - len(existing.fragment)
         self._file.truncate(end)
         if not end:
             self._file.write(csv_head(self._columns) if self._is_csv else b"")
@@ -120,3 +124,28 @@ class ResultFile:
         whole = os.path.normpath(Path(folder, inert(path) if self._is_csv else path))
         digest = hashlib.blake2b(os.fsencode(whole), digest_size=8).digest()
         return int.from_bytes(digest, signed=True)
+
+
+class TerminalTable:
+    """Prints each result as it comes."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._width = min(_WIDEST_LABEL, max(cell_len(label) for label in (*labels, "Label")))
+        self._print("Label", "Probability", "Unknown", "Path")
+
+    def add(self, result: Result) -> None:
+        if answer := result.answer:
+            unknown = {True: "yes", False: "no", None: "-"}[answer.unknown]
+            self._print(answer.label, f"{answer.probability:.1%}", unknown, result.path)
+        else:
+            self._print("-", "-", "-", f"{result.path}: {result.error}")
+
+    def _print(self, label: str, probability: str, unknown: str, path: str) -> None:
+        label, path = _escaped(label), _escaped(path)
+        padding = " " * (self._width - cell_len(label))
+        print(f"{label}{padding}  {probability:>11}  {unknown:<7}  {path}", flush=True)
+
+
+def _escaped(text: str) -> str:
+    """Escape control characters, so that a file or class name cannot control the terminal."""
+    return "".join(c if c >= " " and not "\x7f" <= c <= "\x9f" else ascii(c)[1:-1] for c in text)

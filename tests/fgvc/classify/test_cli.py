@@ -17,9 +17,9 @@ from PIL import Image
 
 import fgvc
 from fgvc.classify.cli import classify_command
-from fgvc.classify.finding import Found, find_files
+from fgvc.classify.inputs import InputFile, find_files
 from fgvc.classify.job import Job, Result
-from fgvc.classify.results import ResultFile
+from fgvc.classify.output import ResultFile
 from tests.serve.helpers import wait_until
 from tests.support import photos_in, relabelled
 
@@ -66,7 +66,7 @@ def test_each_file_gets_one_row_with_its_answer_or_its_error(bundle, here, capsy
         assert row["unknown"] == json.dumps(answer.unknown)
         overlay, photo = (np.asarray(Image.open(path), int) for path in (row["overlay"], name))
         assert np.abs(overlay - photo).mean() > 3
-    assert "Left out 1 file" in capsys.readouterr().out
+    assert "Skipped 1 file" in capsys.readouterr().out
 
 
 def test_the_table_shows_no_control_character(bundle, here, capsys):
@@ -99,7 +99,7 @@ def test_an_existing_file_is_never_changed_unless_it_is_this_jobs(bundle, bundle
     for other, out, resume, message in (
         (bundle, ours, False, "--resume"),
         (bundle_of("dcl").folder, ours, True, "model version"),
-        (bundle, here / "theirs.csv", True, "other columns"),
+        (bundle, here / "theirs.csv", True, "not the header"),
         (bundle, here / "theirs.jsonl", True, "did not write"),
     ):
         before = out.read_bytes()
@@ -139,8 +139,8 @@ def test_a_job_goes_on_from_another_folder(bundle, birds, tmp_path, monkeypatch)
 
 
 def test_a_disk_that_goes_away_stops_the_job(bundle, tmp_path):
-    with pytest.raises(fgvc.FgvcError, match="out of reach"):
-        list(Job(1).run(fgvc.load(bundle), [Found(str(tmp_path / "gone/photo.jpg"))]))
+    with pytest.raises(fgvc.FgvcError, match="no longer accessible"):
+        list(Job(1).run(fgvc.load(bundle), [InputFile(str(tmp_path / "gone/photo.jpg"))]))
 
 
 def saved_again(rows, encoding="utf-8", **dialect):
@@ -189,12 +189,12 @@ def test_a_file_that_cannot_be_resumed_is_told_why(bundle, here):
         (saved_again(rows, delimiter=";"), "semicolons"),
         (saved_again(rows, "utf-16"), "not UTF-8"),
         (saved_again([row | {"label": "Émeu"} for row in rows], "cp1252"), "line 2 is not UTF-8"),
-        (saved_again([row | {"label_4": ""} for row in rows]), "another --top-k"),
+        (saved_again([row | {"label_4": ""} for row in rows]), "a different --top-k"),
         (saved_again(rows).replace(b"familiarity", b"f"), "lacks or repeats familiarity"),
         (saved_again([row | {"variant": ""} for row in rows]), "which variant"),
         (saved_again(rows).replace(b"stage,variant,", b""), "an earlier fgvc"),
         (saved_again(rows) + b"\r\nTotal,7\r\n", "did not write"),
-        (saved_again(rows) + b"\r\nTotal,7", "not a whole row"),
+        (saved_again(rows) + b"\r\nTotal,7", "not a complete row"),
         (saved_again(rows[1:4]).replace(b"\r\n", b'\r\n"', 1), "quotes"),
     ):
         out.write_bytes(content)

@@ -1,4 +1,4 @@
-"""The servers that `peers` compares, each with the settings that it may choose from."""
+"""The servers that `fgvc-bench peers` compares, each with the settings to try for it."""
 
 import os
 import shutil
@@ -34,13 +34,13 @@ class Setting(NamedTuple):
     batch: int
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     name: str
     start: Callable[[Any], AbstractContextManager[str]]  # setting -> the server's address
     settings: Sequence[Setting | None]
 
 
-def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Contender:
+def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Candidate:
     """With the workers and batches that a user gets. Only its peers are tuned."""
 
     @contextmanager
@@ -48,19 +48,19 @@ def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Contender:
         with running_server(bundle.folder, *flags) as server:
             yield server.url
 
-    return Contender(name, start, [None])
+    return Candidate(name, start, [None])
 
 
 def first_stage_alone(bundle: Bundle, folder: Path) -> Bundle:
-    """A copy that sends nothing on."""
+    """A copy of the bundle whose first stage answers every photo."""
     shutil.copytree(bundle.folder, folder)
     manifest = bundle.manifest.model_copy(update={"cascade_threshold": -1, "calibrations": ()})
     write_record(folder / MANIFEST_FILE, manifest)
     return Bundle.open(folder)
 
 
-def litserve(name: str, peer: Peer) -> Contender:
-    return Contender(name, partial(_running_peer, peer), _grid(peer))
+def litserve(name: str, peer: Peer) -> Candidate:
+    return Candidate(name, partial(_running_peer, peer), _grid(peer))
 
 
 def pytorch_peer(run: Run) -> Peer:
@@ -78,7 +78,7 @@ def pytorch_peer(run: Run) -> Peer:
     )
 
 
-def free_peer(bundle: Bundle) -> Peer:
+def stub_peer(bundle: Bundle) -> Peer:
     return Peer(
         engine="nothing",
         model=bundle.folder,
@@ -89,7 +89,7 @@ def free_peer(bundle: Bundle) -> Peer:
     )
 
 
-def same_file_peer(run: Run, file: Path, precision: str | None = None) -> Contender:
+def same_file_peer(run: Run, file: Path, precision: str | None = None) -> Candidate:
     """The strongest on a CPU: OpenVINO on one of the bundle's own files, where it is installed."""
     has_openvino = not unavailable("openvino", RuntimeOptions())
     engine, name = ("openvino", "OpenVINO") if has_openvino else ("onnxruntime", "ONNX Runtime")
@@ -97,7 +97,7 @@ def same_file_peer(run: Run, file: Path, precision: str | None = None) -> Conten
     return litserve(f"LitServe + {name}", pytorch_peer(run).model_copy(update=changes))
 
 
-def nvjpeg_peer(run: Run, device: str = "cuda") -> Contender:
+def nvjpeg_peer(run: Run, device: str = "cuda") -> Candidate:
     """The strongest on a GPU."""
     peer = pytorch_peer(run).model_copy(update={"engine": "nvjpeg", "device": device})
     return litserve("LitServe + nvJPEG + PyTorch", peer)

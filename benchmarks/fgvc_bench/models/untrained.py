@@ -1,20 +1,15 @@
-"""Models to measure, made without data or network, and the runtimes to measure them on."""
+"""Runs and bundles with random weights, which need neither data nor a download."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from fgvc.bundle import Bundle
-from fgvc.bundle.manifest import MAIN_GRAPH
 from fgvc.bundle.probes import probe_images
-from fgvc.errors import RuntimeUnavailableError
-from fgvc.runtimes import RUNTIMES, require_runtime, unavailable
-from fgvc.runtimes.base import RuntimeOptions
 from fgvc_bench.drawn import draw_birds
 from fgvc_export.exporting import Formats, export
 from fgvc_train.backbones import create_backbone
@@ -27,22 +22,6 @@ from fgvc_train.run.tensors import save_tensors
 from fgvc_train.training import train
 
 
-class Target(NamedTuple):
-    runtime: str
-    variant: str
-
-    def __str__(self) -> str:
-        return f"{self.runtime} {self.variant}"
-
-    @property
-    def on_gpu(self) -> bool:
-        return RUNTIMES[self.runtime].on_gpu
-
-    def suits(self, bundle: Bundle) -> bool:
-        """Export offers bf16 only for some models, and on some CPUs."""
-        return self.variant in bundle.variants(MAIN_GRAPH, self.runtime)
-
-
 def model_or_default(
     backbone: str | None, size: int | None, on_gpu: bool | None = None
 ) -> tuple[str, int]:
@@ -52,26 +31,11 @@ def model_or_default(
     return auto_backbone(size, choose_device().is_gpu if on_gpu is None else on_gpu)
 
 
-def targets(runtimes: Sequence[str] | None = None) -> list[Target]:
-    """Each float variant of the named runtimes or, by default, of all that start here."""
-    for name in runtimes or ():
-        require_runtime(name, RuntimeOptions())
-    names = runtimes or [name for name in RUNTIMES if not unavailable(name, RuntimeOptions())]
-    if not names:
-        raise RuntimeUnavailableError(unavailable("cpu", RuntimeOptions()))
-    every = (Target(name, variant) for name in names for variant in RUNTIMES[name].variants)
-    return [target for target in every if target.variant != "int8"]
-
-
-def formats_for(chosen: Sequence[Target]) -> Formats:
-    return Formats(fp16=any(target.variant == "fp16" for target in chosen))
-
-
-def brief_run(folder: Path, method: str, backbone: str, size: int, photos: int = 2) -> Run:
+def untrained_run(folder: Path, method: str, backbone: str, size: int, photos: int = 2) -> Run:
     """A run of a few steps from random weights, on `photos` drawn photos of each class."""
     draw_birds(folder / "photos", train=photos, test=0)
     weights = folder / "start.safetensors"
-    save_tensors(weights, lively_weights(backbone, size))
+    save_tensors(weights, random_weights(backbone, size))
     changes = {"epochs": 1, "batch_size": 8}
     request = TrainingRequest(
         method, folder / "photos", folder / "run", backbone, size, str(weights), changes=changes
@@ -85,10 +49,10 @@ def export_beside(run: Run, formats: Formats) -> Bundle:
         return export(run, run.folder.with_name("bundle"), formats)
 
 
-def brief_bundle(
+def untrained_bundle(
     folder: Path, method: str, backbone: str, size: int, formats: Formats, photos: int = 2
 ) -> Bundle:
-    return export_beside(brief_run(folder, method, backbone, size, photos), formats)
+    return export_beside(untrained_run(folder, method, backbone, size, photos), formats)
 
 
 def run_of(bundle: Bundle) -> Run:
@@ -107,8 +71,8 @@ def quiet() -> Iterator[None]:
 
 
 @torch.no_grad()
-def lively_weights(name: str, size: int) -> dict[str, torch.Tensor]:
-    """A new network silences its residual branches with zeros, and zeros compute faster."""
+def random_weights(name: str, size: int) -> dict[str, torch.Tensor]:
+    """Unlike a new network's, its residual branches are not zero: zeros would compute faster."""
     torch.manual_seed(0)
     network = create_backbone(name, size).network
     for weight in network.parameters():

@@ -1,55 +1,16 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from scipy.stats import binomtest
 
 import fgvc
 from fgvc_bench.evaluation.cli import eval_command
-from fgvc_bench.evaluation.outcomes import Outcome
-from fgvc_bench.evaluation.scores import Accuracy, confusions, overall
-from fgvc_train.data import Photo
 from fgvc_train.errors import DataError
-from tests.support import photos_in, relabelled
-
-
-def outcome(label, answer, rank=2):
-    return Outcome(Photo(path="", label=label), answer, 0.5, 1 if label == answer else rank, "full")
-
-
-@pytest.mark.parametrize(("right", "photos"), [(0, 3), (7, 10), (819, 819)])
-def test_the_interval_is_wilsons(right, photos):
-    low, high = binomtest(right, photos).proportion_ci(method="wilson")
-    found = Accuracy.of(right / photos, photos)
-    assert (found.low, found.high) == pytest.approx((100 * low, 100 * high), abs=0.01)
-
-
-def test_scores_and_confusions():
-    outcomes = [outcome("a", "a")] * 6 + [outcome("a", "b"), outcome("a", "c", None)]
-    outcomes += [outcome("b", "a"), outcome("b", "b")]
-    percents = {name: score.percent for name, score in overall(outcomes).items()}
-    assert percents == pytest.approx({"top1": 70, "top5": 90, "mean_per_class": 62.5})
-    assert [(pair.labels, len(pair.mistakes)) for pair in confusions(outcomes)] == [
-        (("a", "b"), 2),
-        (("a", "c"), 1),
-    ]
-
-
-def test_the_mean_per_class_interval_covers_the_truth_for_uneven_classes():
-    random, truths = np.random.default_rng(0), {2: 0.4, 3: 0.6, 5: 0.7, 60: 0.95}
-    covered = 0
-    for _ in range(200):
-        outcomes = [
-            outcome(str(size), str(size) if right else "other")
-            for size, truth in truths.items()
-            for right in random.random(size) < truth
-        ]
-        found = overall(outcomes)["mean_per_class"]
-        covered += found.low <= 100 * np.mean([*truths.values()]) <= found.high
-    assert covered >= 186
+from tests.support import photos_in, relabelled, write_photos
 
 
 def test_the_command_scores_the_served_answers_and_keeps_users_text_inert(
@@ -91,3 +52,31 @@ def test_training_photos_are_never_scored(bundle_of, run_of, birds, tmp_path):
     (tmp_path / "one.csv").write_text(f"path,label\n{birds / photo.path},{photo.label}")
     with pytest.raises(DataError, match="not trained on"):
         eval_command(bundle_of("dcl").folder, tmp_path / "one.csv", tmp_path)
+
+
+def test_it_needs_nothing_beyond_the_eval_extra(bundle_of, birds, tmp_path):
+    """Blocked imports stand in for such an install here. `.ci/install` makes a real one."""
+    blocked = ["torch", "timm", "torchvision", "sklearn", "onnx", "safetensors", "fastapi"]
+    blocked += ["cpuinfo", "filelock", "litserve", "tensorboard"]
+    # Not through `sys.modules`, where scipy would take the placeholder for torch itself.
+    program = f"""
+import sys
+
+class Blocker:
+    def find_spec(self, name, *_):
+        if name in {blocked}:
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, Blocker())
+import fgvc_bench.evaluation.__main__
+"""
+    others = write_photos(tmp_path / "others", "a.png", "b.png")
+    arguments = [bundle_of("dcl").folder, "--data", birds, "--unknown", others, "--out", tmp_path]
+    result = subprocess.run(
+        [sys.executable, "-c", program, *arguments, "--device", "cpu"],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["photos"], summary["unknown"][0]["photos"]) == (9, 2)

@@ -1,4 +1,4 @@
-"""The photos that can judge a bundle, and what it answers for each."""
+"""Choosing the photos to score a bundle on, and classifying them."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from fgvc._support.progress import progress_bar
 from fgvc.answers import Answer, Heatmap
 from fgvc.bundle import Bundle
 from fgvc.classifier import Classifier
-from fgvc.classify.finding import find_files
+from fgvc.classify.inputs import find_files
 from fgvc.errors import BundleError
 from fgvc_export.trained_on import read_trained_on
 from fgvc_train.data import Photo, PhotoSet, find_photos, only_classes
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[PhotoSet, list[str]]:
-    """With what a reader of the scores must know about them."""
+    """The photos that the model was not trained on, and notes for the report."""
     found, manifest = find_photos(data), bundle.manifest
     if manifest.imported_from:  # Those programs train on a photo with its banner.
         found = found.model_copy(update={"banner": 0})
@@ -42,19 +42,25 @@ def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[Phot
     trained_on, notes = read_trained_on(bundle), []
     unseen = [photo for photo in photos.photos if not trained_on(photo)] if trained_on else None
     if unseen is None:
-        notes.append("This bundle cannot tell its training photos, which would flatter the scores.")
+        notes.append(
+            "This bundle does not list its training photos, so they cannot be left out. If the "
+            "data includes any, the scores are too high."
+        )
     elif seen := len(photos.photos) - len(unseen):
         notes.append(f"{seen:,} photos that the model was trained on are left out.")
         photos = photos.holding(unseen)
     if split != "test":
-        notes.append("This is no test split: export may have tuned the bundle on these photos.")
+        notes.append(
+            "These photos are not a test split. Export may have calibrated the bundle on them, so "
+            "the scores may be slightly optimistic."
+        )
     report_skipped(photos.skipped)
     if photos.skipped:
         notes.append(f"{len(photos.skipped):,} files or folders are skipped; see skipped.csv.")
     if not photos.photos:
         raise DataError(
-            f"{data} has no readable {split} photo that is of the model's classes and that it was "
-            "not trained on. Name other photos, in folders called like its classes, such as "
+            f"{data} has no {split} photos to score. Use readable photos that the model was not "
+            "trained on, in folders that are named after its classes, such as "
             f"{manifest.labels[0]}/."
         )
     return photos, notes
@@ -76,17 +82,17 @@ def classify_photos(classifier: Classifier, photos: PhotoSet) -> list[Outcome]:
 
 
 def classify_unknown(classifier: Classifier, folder: Path) -> list[Answer]:
-    """Files that are no readable images are passed over."""
+    """Files that are not readable images are skipped."""
     if not classifier.manifest.detects_unknown:
         raise BundleError(
-            f'{classifier.name} is not calibrated, so it never says "unknown". Export its run '
-            "again, with --data DIR if it has no photos."
+            f'{classifier.name} is not calibrated, so it cannot flag photos as "unknown". Export '
+            "its run again, and add --data DIR if the run has no photos."
         )
     with progress_bar() as bar:
         files = bar.track([file.path for file in find_files([folder])], description="Classifying")
         answers = [a for a in classifier.classify_each(files, 1) if isinstance(a, Answer)]
     if not answers:
-        raise DataError(f"{folder} has no readable photo. Name another --unknown.")
+        raise DataError(f"{folder} has no readable photo. Pass another folder to --unknown.")
     return answers
 
 

@@ -1,4 +1,4 @@
-"""The rows of a file of results, after a job was killed or a spreadsheet saved it again."""
+"""Reading a results file for `--resume`, after a killed job or an edit in a spreadsheet."""
 
 import csv
 import json
@@ -18,19 +18,20 @@ Row = dict[str, Any]
 
 _OPTIONS = {"--top-k": r"(label|probability)_\d+", "--overlays": "overlay"}
 _SAVE_AGAIN = "Save it as 'CSV UTF-8' with commas"
-_NOT_OURS = "holds a row that this command did not write", "Remove that row"
+_FOREIGN_ROW = "holds a row that this command did not write", "Remove that row"
 
 
-class EarlierRows:
-    """Reading them changes nothing. It sets `columns` to the file's own, `variants` to those
-    that gave its answers, and `fragment` to the bytes at its end that a write left unfinished."""
+class ExistingRows:
+    """Iterates over the file's rows, without changing the file.
 
-    def __init__(
-        self, path: Path, columns: list[str], source: Mapping[str, str], here: str
-    ) -> None:
-        """`source` is what every row must hold, and `here` the folder that this job runs in."""
-        self._path, self._source, self._folders = path, source, {here}
-        self.columns, self.fragment, self._was_saved_again = columns, b"", False
+    Afterwards, `columns` holds its header, `variants` the variants that gave its answers, and
+    `fragment` the bytes of an incomplete last row.
+    """
+
+    def __init__(self, path: Path, columns: list[str], source: Mapping[str, str], cwd: str) -> None:
+        """`source` is what every row must hold, and `cwd` is this job's working folder."""
+        self._path, self._source, self._folders = path, source, {cwd}
+        self.columns, self.fragment, self._was_edited = columns, b"", False
         self.variants: set[str] = set()
         self._line, self._lines = 0, list[str]()  # of the row that is being read
 
@@ -41,15 +42,15 @@ class EarlierRows:
         if is_csv and len(start) < len(head) and head.startswith(start):
             self.fragment = start
             return
-        self._was_saved_again = is_csv and start != head
+        self._was_edited = is_csv and start != head
         with self._path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as text:
-            for row in (self._csv_rows if is_csv else self._json_rows)(self._noted(text)):
+            for row in (self._csv_rows if is_csv else self._json_rows)(self._tracked(text)):
                 self._check(row)
                 self._note_variant(row)
                 self._folders.add(row["relative_to"] or "")
                 yield row
 
-    def _noted(self, lines: Iterable[str]) -> Iterator[str]:
+    def _tracked(self, lines: Iterable[str]) -> Iterator[str]:
         for self._line, line in enumerate(lines, 1):
             if line.endswith(("\n", "\r")) and re.search("[\udc80-\udcff]", line):
                 raise self._error("is not UTF-8", _SAVE_AGAIN)
@@ -62,12 +63,12 @@ class EarlierRows:
             try:
                 row = json.loads(line)
             except ValueError:
-                if self._is_ended() or not '{"path": '.startswith(line[:9]):
-                    raise self._error(*_NOT_OURS) from None
+                if self._ends_in_newline() or not '{"path": '.startswith(line[:9]):
+                    raise self._error(*_FOREIGN_ROW) from None
                 self._drop()
             else:
                 if not isinstance(row, dict) or "relative_to" not in row:
-                    raise self._error(*_NOT_OURS)
+                    raise self._error(*_FOREIGN_ROW)
                 yield row
 
     def _csv_rows(self, lines: Iterable[str]) -> Iterator[Row]:
@@ -79,7 +80,7 @@ class EarlierRows:
                 # Some spreadsheets leave out the empty cells at a row's end.
                 row = dict.fromkeys(self.columns, "") | dict(zip(self.columns, cells, strict=False))
                 if any(map(str.strip, cells)):
-                    if self._is_ended() or not self._is_cut(row):
+                    if self._ends_in_newline() or not self._is_truncated(row):
                         yield row
                     else:
                         self._drop()
@@ -94,28 +95,28 @@ class EarlierRows:
         """The user's own columns may stand among ours, in any order."""
         if "path" not in header:
             if re.search(r"\bpath\W?[;\t]", "".join(self._lines)):
-                raise self._error("parts its cells by semicolons or tabs", _SAVE_AGAIN)
-            cause = "has other columns than this command writes"
+                raise self._error("is separated by semicolons or tabs", _SAVE_AGAIN)
+            cause = "is not the header that this command writes"
             raise self._error(cause, "Make its header the first line")
         for option, pattern in _OPTIONS.items():
             differing = set(header) ^ set(self.columns)
             if "relative_to" in header and any(re.fullmatch(pattern, name) for name in differing):
-                raise self._error(f"has the columns of another {option}", "Give the same options")
+                raise self._error(f"was written with a different {option}", "Use the same options")
         wrong = [name for name in self.columns if header.count(name) != 1]
         if wrong == ["stage", "variant"]:
             raise self._error(
-                "has no column for the variant, as an earlier fgvc wrote it",
-                "Add the columns stage and variant, and put its rows' variant in the second",
+                "has no variant column, because an earlier fgvc wrote the file",
+                "Add the columns stage and variant, and fill in each row's variant",
             )
         if wrong:
-            cause = f"has other columns: it lacks or repeats {', '.join(wrong)}"
+            cause = f"has the wrong columns: it lacks or repeats {', '.join(wrong)}"
             raise self._error(cause, "Restore its header")
         self.columns = header
 
-    def _is_ended(self) -> bool:
+    def _ends_in_newline(self) -> bool:
         return self._lines[-1].endswith(("\n", "\r"))
 
-    def _is_cut(self, row: Row) -> bool:
+    def _is_truncated(self, row: Row) -> bool:
         """A spreadsheet may leave out the last line break, so its absence alone tells nothing."""
         if any(
             row[name] != value and value.startswith(row[name])
@@ -131,18 +132,20 @@ class EarlierRows:
         return any(known != folder and known.startswith(folder) for known in self._folders)
 
     def _drop(self) -> None:
-        if self._was_saved_again:  # Then it may be the user's own text.
-            raise self._error("is not a whole row", "Remove it")
+        if self._was_edited:  # Then it may be the user's own text.
+            raise self._error("is not a complete row", "Remove it")
         self.fragment = "".join(self._lines).encode(errors="surrogateescape")
         logger.warning(
-            "The last row of %s was cut short, and is removed: %a", self._path, "".join(self._lines)
+            "The last row of %s was incomplete, and is removed: %a",
+            self._path,
+            "".join(self._lines),
         )
 
     def _check(self, row: Row) -> None:
         if not all(
             isinstance(row.get(name), str) and row[name] for name in ("path", *self._source)
         ):
-            raise self._error(*_NOT_OURS)
+            raise self._error(*_FOREIGN_ROW)
         for name, value in self._source.items():
             if row[name] == value:
                 continue
@@ -159,12 +162,12 @@ class EarlierRows:
             self.variants.add(row["variant"])
         elif not row.get("error"):
             cause = "does not say which variant gave its answer"
-            raise self._error(cause, f"Give it the `variant` {' or '.join(known)}")
+            raise self._error(cause, f"Set its variant to {' or '.join(known)}")
 
     def _error(self, cause: str, remedy: str) -> FgvcError:
         return FgvcError(
-            f"{self._path} is left as it is, because line {max(1, self._line)} {cause}. {remedy}, "
-            "or choose another --out."
+            f"{self._path} cannot be resumed, because line {max(1, self._line)} {cause}. "
+            f"{remedy}, or choose another --out. The file was not changed."
         )
 
 

@@ -1,4 +1,4 @@
-"""A model that costs nothing, which leaves only what a server does around it.
+"""A model that takes no time, for measuring only the server's own work.
 
 Its three logits are the colour of the central pixel, so servers' answers can still be compared.
 """
@@ -25,7 +25,7 @@ free (uint8[batch,{size},{size},3] image) => (float[batch,3] logits)
 """
 
 
-def free_bundle(folder: Path, size: int) -> Bundle:
+def stub_bundle(folder: Path, size: int) -> Bundle:
     folder.mkdir()
     path = folder / "model.onnx"
     onnx.save(onnx.parser.parse_model(_GRAPH.format(size=size, centre=size // 2)), path)

@@ -4,10 +4,10 @@ import pytest
 
 from fgvc import FgvcError
 from fgvc_bench.evaluation.cli import eval_command
-from fgvc_bench.evaluation.results import FILES
-from fgvc_bench.report import publish
+from fgvc_bench.evaluation.report import FILES
 from fgvc_bench.report.page import write_page
-from fgvc_bench.suites.methods import Budget, compare_methods
+from fgvc_bench.report.sections import publish
+from fgvc_bench.suites.methods import Setup, compare_methods
 from fgvc_train.run.folder import Stage, claim
 
 
@@ -52,7 +52,7 @@ def test_comparing_methods_stops_before_it_trains_any(birds, tmp_path):
     (folder := tmp_path / "dcl").mkdir()
     (folder / "scores.json").write_text('{"mine": 1}')
     with pytest.raises(FgvcError, match=r"scores\.json does not hold"):
-        compare_methods(["dcl"], Budget(birds, "resnet18", 32, 1, "none"), tmp_path)
+        compare_methods(["dcl"], Setup(birds, "resnet18", 32, 1, "none"), tmp_path)
     assert [*tmp_path.iterdir()] == [folder]
     assert contents(folder) == {"scores.json": b'{"mine": 1}'}
 

@@ -1,4 +1,4 @@
-"""What a server cannot exceed: the model with no HTTP, and decoding with no model."""
+"""Upper bounds on a server's throughput: the model alone, and decoding alone."""
 
 import time
 from collections.abc import Callable, Sequence

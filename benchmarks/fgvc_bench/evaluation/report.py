@@ -8,15 +8,15 @@ from pathlib import Path
 
 import simplejpeg
 
-from fgvc._support.reports import write_outputs
 from fgvc._support.tables import csv_table
 from fgvc.answers import Answer
 from fgvc.classifier import Classifier
 from fgvc.images import decode
 from fgvc.images.framing import Frame
-from fgvc_bench.evaluation import diagrams, scores, trust
-from fgvc_bench.evaluation.outcomes import Outcome
-from fgvc_bench.report.templates import render_page
+from fgvc_bench.evaluation import diagrams, metrics
+from fgvc_bench.evaluation.predictions import Outcome
+from fgvc_bench.report.files import write_outputs
+from fgvc_bench.report.rendering import render_page
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.photos import Skipped
 
@@ -33,31 +33,33 @@ def publish(
     notes: list[str],
     out: Path,
 ) -> None:
-    overall, classes = scores.overall(outcomes), scores.by_class(outcomes)
-    subject = (
+    overall, classes = metrics.overall(outcomes), metrics.by_class(outcomes)
+    headline = (
         f"{classifier.name} ({classifier.manifest.version}): {classifier}. "
         f"Scored on {len(outcomes):,} photos of {len(classes):,} classes."
     )
     if classifier.cascade_threshold is not None:
         sent_on = sum(outcome.stage == "full" for outcome in outcomes) / len(outcomes)
-        subject += f" {sent_on:.0%} went on to the full model."
-    print(subject, *notes, sep="\n")
+        headline += f" {sent_on:.0%} of them were passed on to the full model."
+    print(headline, *notes, sep="\n")
     print(*(f"{_TITLES[name]:<15}{accuracy}" for name, accuracy in overall.items()), sep="\n")
-    bins, flagged = trust.reliability(outcomes), trust.flagged(outcomes)
-    hits = trust.pointing(outcomes)
-    strangers = [trust.strangers(name, answers, outcomes) for name, answers in unknown.items()]
-    findings = [f"Expected calibration error: {trust.calibration_error(bins):.3f}."]
-    findings += [f'These photos called "unknown": {flagged}.'] if flagged else []
-    findings += [
-        f"{folder}: {caught} of {count:,} photos caught; AUROC {auroc:.3f}."
-        for folder, count, caught, auroc in strangers
+    bins, flagged = metrics.reliability(outcomes), metrics.flagged(outcomes)
+    hits = metrics.pointing(outcomes)
+    unknown_scores = [
+        metrics.unknown_score(name, answers, outcomes) for name, answers in unknown.items()
+    ]
+    remarks = [f"Expected calibration error: {metrics.calibration_error(bins):.3f}."]
+    remarks += [f"Known photos that were flagged as unknown: {flagged}."] if flagged else []
+    remarks += [
+        f"{folder}: {caught} of its {count:,} photos were flagged as unknown. AUROC: {auroc:.3f}."
+        for folder, count, caught, auroc in unknown_scores
     ]
     if hits:
-        findings.append(
-            f"The heat map's peak is in the subject's box: {hits['peak']}. The photo's centre is: "
-            f"{hits['centre']}."
+        remarks.append(
+            f"The heat map's peak is inside the bounding box for {hits['peak']} of the photos. "
+            f"For comparison, the photo's centre is inside it for {hits['centre']}."
         )
-    print(*findings, sep="\n")
+    print(*remarks, sep="\n")
 
     summary = {
         "model": classifier.name,
@@ -65,9 +67,9 @@ def publish(
         "served_as": str(classifier),
         "photos": len(outcomes),
         "notes": notes,
-        "calibration_error": trust.calibration_error(bins),
+        "calibration_error": metrics.calibration_error(bins),
         "flagged": flagged.model_dump() if flagged else None,
-        "unknown": [s._asdict() | {"caught": s.caught.model_dump()} for s in strangers],
+        "unknown": [s._asdict() | {"caught": s.caught.model_dump()} for s in unknown_scores],
         "in_box": {name: accuracy.model_dump() for name, accuracy in hits.items()},
     } | {name: accuracy.model_dump() for name, accuracy in overall.items()}
     files = {"summary.json": json.dumps(summary, indent=1).encode()}
@@ -75,7 +77,7 @@ def publish(
         ("path", "label", "answer", "probability", "rank_of_label", "stage"),
         (
             (o.photo.path, o.photo.label, o.answer, round(o.probability, 4), o.rank, o.stage)
-            for o in scores.mistakes(outcomes)
+            for o in metrics.mistakes(outcomes)
         ),
     )
     files["classes.csv"] = csv_table(
@@ -88,18 +90,19 @@ def publish(
     files["report.html"] = render_page(
         __package__,
         name=classifier.name,
-        subject=subject,
+        headline=headline,
         notes=notes,
         overall={_TITLES[name]: accuracy for name, accuracy in overall.items()},
-        findings=findings,
+        remarks=remarks,
         diagrams=[diagrams.reliability_diagram(bins), diagrams.coverage_diagram(outcomes)],
-        confusions=scores.confusions(outcomes),
-        typical={outcome.photo.label: outcome for outcome in right},  # Each class's surest stays.
+        confusions=metrics.confusions(outcomes),
+        typical={outcome.photo.label: outcome for outcome in right},  # The most confident wins.
         classes=classes,
         thumbnail=partial(_thumbnail, photos),
     )
     write_outputs(out, files)
-    print(f"The intervals are of 95 %. The mistakes are in {out / 'report.html'} and mistakes.csv.")
+    print("The ranges in brackets are 95 % confidence intervals.")
+    print(f"The mistakes are shown in {out / 'report.html'}, and listed in mistakes.csv.")
 
 
 def _thumbnail(photos: PhotoSet, photo: Photo) -> str:

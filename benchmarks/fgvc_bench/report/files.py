@@ -1,4 +1,4 @@
-"""Reports in a folder that may hold the user's own files, of which none is ever replaced."""
+"""Writing reports into a folder without ever replacing one of the user's own files."""
 
 import hashlib
 import os
@@ -28,7 +28,7 @@ def require_replaceable(folder: Path, names: Iterable[str]) -> None:
     ]:
         raise FgvcError(
             f"{folder} holds {', '.join(foreign)}, which this command did not write or which "
-            "changed since, so nothing is replaced. Move that away, or choose another --out."
+            "was edited since. Nothing was replaced. Move it away, or choose another --out."
         )
 
 

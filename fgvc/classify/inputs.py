@@ -1,4 +1,4 @@
-"""The files that a job is given."""
+"""Listing the files to classify, from the paths on the command line."""
 
 import mimetypes
 from collections.abc import Collection, Iterator, Sequence
@@ -12,15 +12,15 @@ _TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own table, the same o
 _SIDECARS = {".xmp", ".aae", ".jsonl", ".md"}
 
 
-class Found(NamedTuple):
+class InputFile(NamedTuple):
     path: str
-    # If it is no image, it gets no row: it lies in a folder, and its name promises none.
+    # It was found in a folder and its extension is not an image's, so it may be skipped.
     optional: bool = False
     problem: str | None = None
 
 
-def find_files(paths: Sequence[Path], own: Collection[Path] = ()) -> Iterator[Found]:
-    """Each once, even if one of `paths` lies in another. `own` are the job's outputs."""
+def find_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Iterator[InputFile]:
+    """Yield each file once, even if `paths` overlap. The job's own `outputs` are left out."""
     if missing := [path for path in paths if not path.exists()]:
         raise FgvcError(f"{missing[0]} does not exist. Name photos, or folders of them.")
     named: dict[Path, Path] = {}
@@ -28,17 +28,19 @@ def find_files(paths: Sequence[Path], own: Collection[Path] = ()) -> Iterator[Fo
         named.setdefault(
             path.resolve() if path.is_dir() else path.parent.resolve() / path.name, path
         )
-    left_out = frozenset({*named, *(path.resolve() for path in own)})
+    left_out = frozenset({*named, *(path.resolve() for path in outputs)})
     seen: set[Path] = set()
     for real, path in named.items():
         if not path.is_dir():
-            yield Found(path.as_posix())
+            yield InputFile(path.as_posix())
             continue
         for file, problem in walk(Path(), path.as_posix(), left_out, seen):
             within = real / file.removeprefix(path.as_posix()).lstrip("/")
             if problem not in (HIDDEN, REPEATED) and (problem or within not in left_out):
-                yield Found(file.removeprefix("./"), _is_other_kind(within.suffix.lower()), problem)
+                yield InputFile(
+                    file.removeprefix("./"), _is_other_type(within.suffix.lower()), problem
+                )
 
 
-def _is_other_kind(suffix: str) -> bool:
+def _is_other_type(suffix: str) -> bool:
     return suffix in _SIDECARS or not _TYPES.get(suffix, "image/").startswith("image/")

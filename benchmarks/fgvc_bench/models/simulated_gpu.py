@@ -1,6 +1,6 @@
-"""A server whose model only waits, as the host sees a GPU: it shows how far `--workers` feed one.
+"""A server whose model only sleeps, like a GPU, to show how many `--workers` keep one busy.
 
-python -m fgvc_bench.models.waiting BUNDLE WORKERS --port PORT
+python -m fgvc_bench.models.simulated_gpu BUNDLE WORKERS --port PORT
 """
 
 import sys
@@ -20,7 +20,7 @@ SECONDS_PER_BATCH, SECONDS_PER_IMAGE = 1e-3, 2e-4
 MAX_BATCH = 32
 
 
-class WaitingRuntime(Runtime):
+class SimulatedGpu(Runtime):
     name = "waiting"
     max_batch, concurrency = MAX_BATCH, 2
 
@@ -42,5 +42,5 @@ if __name__ == "__main__":
 
     bundle, workers, _, port = sys.argv[1:]
     classifier = fgvc.load(bundle, runtime="cpu", cascade=False)
-    classifier.runtimes[MAIN_GRAPH] = WaitingRuntime(classifier.runtime.file)
+    classifier.runtimes[MAIN_GRAPH] = SimulatedGpu(classifier.runtime.file)
     serve({"waiting": lambda: classifier}, ("127.0.0.1", int(port)), int(workers), Settings())
