@@ -25,7 +25,7 @@ def test_names_wrap_between_words_and_photos_left_out_are_counted(tab, bundle_of
     eval_command(bundle, tmp_path / "data", tmp_path / "out")
 
     tab.goto((tmp_path / "out/report.html").as_uri())
-    expect(tab.locator("h4:has(bdi) small")).to_have_text(["the surest 4 of 5", "4"])
+    expect(tab.locator("h4:has(bdi) small")).to_have_text(["showing 4 of 5", "4"])
     expect(tab.locator("figure.wrong")).to_have_count(8)
     expect(tab.locator("td:first-child")).to_have_count(3)
     assert sorted(tab.locator("td:first-child").all_inner_texts()) == sorted(LABELS)
