@@ -23,7 +23,7 @@ from fgvc._support.command import (
     run,
 )
 from fgvc.errors import FgvcError
-from fgvc_serve.settings import Access, Limits, Logging, Settings
+from fgvc_serve.settings import Access, Limits, LogSettings, Settings
 
 KEY_VARIABLE = "FGVC_API_KEY"
 
@@ -34,74 +34,111 @@ def serve_command(
         Argument(
             metavar="[NAME=]BUNDLE...",
             envvar="FGVC_BUNDLES",
-            help="The first is the default model.",
+            help="The bundles to serve. The first is the default model.",
         ),
     ],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port to listen on. 0 picks any free port.")
+    ] = 8000,
     runtime: RuntimeName = "auto",
     variant: Variant = "auto",
     cascade: Cascade = True,
     device: Device = "auto",
     workers: Annotated[
         int | None,
-        Option(min=1, help="Processes that parse and decode.  [default: 1; with a GPU, cores - 2]"),
+        Option(
+            min=1,
+            help="The number of processes that parse requests and decode images.  "
+            "[default: 1; with a GPU, cores - 2]",
+        ),
     ] = None,
     max_batch: Annotated[
-        int | None, Option(help="Images run at once.  [default: a few; on a GPU, 32]")
+        int | None, Option(help="The most images in one batch.  [default: a few; on a GPU, 32]")
     ] = None,
     compile: Annotated[
         bool, Option(help="On the torch runtime, compile faster kernels at the first start.")
     ] = True,
     max_queue: Annotated[
         int | None,
-        Option(min=1, help="Images in progress per worker; past it, 503.  [default: up to 512]"),
+        Option(
+            min=1,
+            help="The most images that a worker may have in progress. Further requests get "
+            "status 503.  [default: up to 512]",
+        ),
     ] = None,
     max_upload: Annotated[
-        str | None, Option(help="The size of one image; past it, 413.  [default: up to 64MiB]")
+        str | None,
+        Option(
+            help="The largest file size for one image. Larger ones get status 413.  "
+            "[default: up to 64MiB]"
+        ),
     ] = None,
     max_megapixels: Annotated[
-        float, Option(min=0.01, max=Limits.max_pixels / 1e6, help="Of one image; past it, 413.")
+        float,
+        Option(
+            min=0.01,
+            max=Limits.max_pixels / 1e6,
+            help="The most megapixels in one image. Larger ones get status 413.",
+        ),
     ] = Limits.max_pixels / 1e6,
     max_buffer: Annotated[
         str | None,
-        Option(help="All uploads in a worker; past it, 503.  [default: up to 1GiB]"),
+        Option(
+            help="The total size of the uploads that a worker may hold. Further uploads get "
+            "status 503.  [default: up to 1GiB]"
+        ),
     ] = None,
     timeout: Annotated[
         float,
         Option(
             min=0.01,
             max=86_400,
-            help="Seconds for an answer; past it, 504. A queue of half that is full.",
+            help="The seconds allowed for an answer, after which the request gets status 504. "
+            "New requests get 503 while the queue would take more than half of this time.",
         ),
     ] = Limits.timeout,
     api_key_file: Annotated[
         Path | None, Option(help=f"A file that holds the API key, in place of {KEY_VARIABLE}.")
     ] = None,
     allow_unauthenticated: Annotated[
-        bool, Option("--allow-unauthenticated", help="Serve off loopback without an API key.")
+        bool,
+        Option("--allow-unauthenticated", help="Allow serving other machines without an API key."),
     ] = False,
     allow_host: Annotated[
         list[str] | None,
-        Option(help="Without an API key: a name to answer to beside localhost, as behind a proxy."),
+        Option(
+            help="A host name that a server without an API key accepts besides localhost, such "
+            "as a proxy's public name. Repeat for several."
+        ),
     ] = None,
     cors_origin: Annotated[
         list[str] | None,
         Option(help="A site whose pages may call this server. Repeat for several."),
     ] = None,
     log_format: Annotated[
-        Literal["auto", "json", "text"], Option(help="auto is text on a terminal, else json.")
+        Literal["auto", "json", "text"],
+        Option(help="The log's format. auto is text on a terminal, and otherwise json."),
     ] = "auto",
     log_level: Annotated[
         Literal["debug", "info", "error"],
-        Option(help="Which requests to log: all, all but successful GETs, or the server's faults."),
+        Option(
+            help="Which requests to log. debug logs all, info leaves out successful GETs, and "
+            "error logs only the server's own failures."
+        ),
     ] = "info",
     ray: Cluster = None,
     cpus: Cpus = 2,
     gpus: Gpus = 0,
-    min_replicas: Annotated[int, Option(min=1, help="With --ray.")] = 1,
+    min_replicas: Annotated[
+        int, Option(min=1, help="With --ray, the fewest replicas to keep running.")
+    ] = 1,
     max_replicas: Annotated[
-        int | None, Option(min=1, help="With --ray.  [default: as many as the cluster holds]")
+        int | None,
+        Option(
+            min=1,
+            help="With --ray, the most replicas to run.  [default: as many as fit on the cluster]",
+        ),
     ] = None,
 ) -> None:
     """Serve bundles over HTTP, with a web page at /.
@@ -124,7 +161,7 @@ def serve_command(
         max_queue=max_queue or Limits.max_queue,
         max_buffer=buffer or max(Limits.max_buffer, 16 * upload),
         timeout=timeout,
-        chosen=frozenset(name for name, value in flags.items() if value),
+        explicit=frozenset(name for name, value in flags.items() if value),
     )
     from fgvc_serve.processes.server import serve
 
@@ -139,15 +176,15 @@ def serve_command(
         max_batch=max_batch,
         compile=compile,
     )
-    loaders = {name: partial(load, path) for name, path in _named(bundles).items()}
-    settings = Settings(limits, access, Logging(as_json, log_level))
+    loaders = {name: partial(load, path) for name, path in _bundle_folders(bundles).items()}
+    settings = Settings(limits, access, LogSettings(as_json, log_level))
     if not ray:
         serve(loaders, (host, port), workers, settings)
         return
     if workers or device != "auto" or (max_replicas or min_replicas) < min_replicas:
         raise FgvcError(
-            "With --ray, use --cpus and --gpus in place of --workers and --device, and a "
-            "--max-replicas of at least --min-replicas."
+            "With --ray, use --cpus and --gpus in place of --workers and --device. "
+            "--max-replicas must be at least --min-replicas."
         )
     from fgvc._support.ray import Share
     from fgvc_serve.processes.ray import serve_on_cluster
@@ -163,7 +200,8 @@ def _access(
 
     if wrong := [name for name in names if not re.fullmatch(r"[\w.:\[\]-]+", name, re.ASCII)]:
         raise typer.BadParameter(
-            f"'{wrong[0]}' is no name such as birds.example.org.", param_hint="--allow-host"
+            f"'{wrong[0]}' is not a host name, such as birds.example.org.",
+            param_hint="--allow-host",
         )
     key = key_file.read_text("utf-8-sig", "replace") if key_file else os.environ.get(KEY_VARIABLE)
     if key is not None:
@@ -175,14 +213,15 @@ def _access(
             )
     elif not unauthenticated and not is_loopback(host):
         raise FgvcError(
-            f"On {host or 'every address'}, others could use this server. Set {KEY_VARIABLE} or "
-            "--api-key-file, or pass --allow-unauthenticated."
+            f"Listening on {host or 'every address'} lets other machines use this server, so it "
+            f"needs an API key. Set {KEY_VARIABLE} or --api-key-file, or pass "
+            "--allow-unauthenticated."
         )
     hosts = tuple(map(host_name, names))
     return Access(key, unauthenticated, hosts, tuple(origin.rstrip("/") for origin in origins))
 
 
-def _named(arguments: list[str]) -> dict[str, Path]:
+def _bundle_folders(arguments: list[str]) -> dict[str, Path]:
     from fgvc.bundle import Bundle
 
     folders: dict[str, Path] = {}
@@ -206,7 +245,7 @@ def _byte_count(text: str, flag: str) -> int:
     except ValidationError:
         count = 0
     if count <= 0:
-        raise typer.BadParameter(f"'{text}' is no size such as 64MiB.", param_hint=flag)
+        raise typer.BadParameter(f"'{text}' is not a size, such as 64MiB.", param_hint=flag)
     return count
 
 

@@ -10,14 +10,14 @@ import warnings
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 
-from fgvc_serve.settings import Logging
+from fgvc_serve.settings import LogSettings
 
 _LOGGERS = ("fgvc", "fgvc_serve", "uvicorn", "asyncio", "py.warnings")
-_MOST_LINES = 10_000
-_ATOMIC_BYTES = 4096
+_MAX_RECORDS = 10_000
 _STANDARD_OUTPUT = 1
-_SECONDS_BETWEEN_WRITES = 0.05
+_POLL_SECONDS = 0.05
 
 
 class JsonLines(logging.Formatter):
@@ -35,47 +35,55 @@ class JsonLines(logging.Formatter):
         return json.dumps(line)
 
 
-class _Outbox(logging.Handler):
-    """Writes from a thread, so a reader that stops costs the oldest lines and blocks no request."""
+class _RecordQueue(deque[logging.LogRecord]):
+    """Drops its oldest record when full. The reader polls, as waking it would slow each request."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._records: deque[logging.LogRecord] = deque(maxlen=_MOST_LINES)
-        self._closing = False
-        self._writer = threading.Thread(target=self._keep_writing, name="fgvc-log", daemon=True)
-        self._writer.start()
+    put_nowait = deque.append
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def get(self, block: bool = True) -> logging.LogRecord:
+        while not self:
+            time.sleep(_POLL_SECONDS)
+        return self.popleft()
+
+
+class _StdoutHandler(logging.Handler):
+    """Unlike `StreamHandler` it holds no lock, so a write that blocks cannot hold up the exit."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # A pipe keeps a write of up to 4 KiB whole, so workers' lines do not mix.
+        with suppress(OSError):
+            os.write(_STANDARD_OUTPUT, f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        return True
+
+
+class _BackgroundHandler(QueueHandler):
+    """Leaves formatting and writing to a thread, so a stalled reader blocks no request."""
+
+    def __init__(self, target: logging.Handler) -> None:
+        super().__init__(_RecordQueue(maxlen=_MAX_RECORDS))
+        self._listener = QueueListener(self.queue, target)
+        self._listener.start()
+
+    def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
         if record.exc_info:  # Its frames may hold an upload.
             record.exc_text = "".join(traceback.format_exception(*record.exc_info)).rstrip()
             record.exc_info = None
-        self._records.append(record)
+        return record
 
     def close(self) -> None:
-        self._closing = True
-        self._writer.join(1)
-
-    def _keep_writing(self) -> None:
-        while self._records or not self._closing:
-            time.sleep(_SECONDS_BETWEEN_WRITES)
-            chunks = [b""]
-            for _ in range(len(self._records)):
-                line = self.format(self._records.popleft()).encode(errors="backslashreplace")
-                # A pipe keeps writes up to this size whole, so workers' lines do not mix.
-                if len(chunks[-1]) + len(line) >= _ATOMIC_BYTES:
-                    chunks.append(b"")
-                chunks[-1] += line + b"\n"
-            with suppress(OSError):
-                for chunk in filter(None, chunks):
-                    os.write(_STANDARD_OUTPUT, chunk)
+        # `stop` waits for the last write, which may never finish.
+        stopping = threading.Thread(target=self._listener.stop, daemon=True)
+        stopping.start()
+        stopping.join(1)
 
 
-def start_logging(settings: Logging) -> None:
-    outbox = _Outbox()
-    outbox.setFormatter(JsonLines() if settings.as_json else logging.Formatter())
+def start_logging(settings: LogSettings) -> None:
+    stdout = _StdoutHandler()
+    stdout.setFormatter(JsonLines() if settings.as_json else logging.Formatter())
+    handler = _BackgroundHandler(stdout)
     for name in _LOGGERS:
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [outbox], False
+        logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO if name.startswith("fgvc") else logging.WARNING)
     logging.getLogger("fgvc_serve.requests").setLevel(settings.level.upper())
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""Prometheus metrics: this process's, and several processes' as one."""
+"""This process's Prometheus metrics, and ways to merge those of several processes."""
 
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -25,11 +25,11 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 _registry = CollectorRegistry()
 
 REQUESTS = Counter(
-    "fgvc_requests", "Requests, by how they ended", ["route", "status"], registry=_registry
+    "fgvc_requests", "Requests, by route and HTTP status", ["route", "status"], registry=_registry
 )
 REQUEST_SECONDS = Histogram(
     "fgvc_request_seconds",
-    "From a request's head to its answer, where it succeeded",
+    "The duration of successful requests",
     ["route"],
     buckets=_SECONDS,
     registry=_registry,
@@ -61,7 +61,7 @@ _ANSWERS = Counter(
     ["model", "stage"],
     registry=_registry,
 )
-_UNKNOWN = Counter("fgvc_unknown", "Images of none of the classes", ["model"], registry=_registry)
+_UNKNOWN = Counter("fgvc_unknown", "Images flagged as unknown", ["model"], registry=_registry)
 
 
 class ModelMetrics(NamedTuple):
@@ -88,13 +88,13 @@ def exposition() -> bytes:
     return generate_latest(_registry)
 
 
-def summed(expositions: Iterable[bytes], gauges: bool = True) -> bytes:
+def sum_metrics(expositions: Iterable[bytes], gauges: bool = True) -> bytes:
     families = (family for text in expositions for family in _families(text))
     return _merged(family for family in families if gauges or family.type != "gauge")
 
 
-def side_by_side(label: str, expositions: Mapping[str, bytes]) -> bytes:
-    """Several as one, told apart by `label`. A sum would fall whenever one of them ended."""
+def label_metrics(label: str, expositions: Mapping[str, bytes]) -> bytes:
+    """Keeps the sources apart by `label`, since their sum would fall whenever one ended."""
     labelled = []
     for source, text in expositions.items():
         for family in _families(text):

@@ -7,10 +7,10 @@ from fgvc.errors import FgvcError
 from fgvc.limits import MAX_PIXELS
 
 MIB = 2**20
-MOST_BATCH_FILES = 256
+MAX_BATCH_FILES = 256
 # Room for a form's boundaries, headers and other fields.
 FORM_OVERHEAD = MIB
-# An image that needs more to decode waits for its turn.
+# Images that need more memory than this are decoded one at a time.
 ORDINARY_BYTES = 256 * MIB
 # The body of a batch request may be this many times as large as one image.
 _BATCH_BODY_FACTOR = 4
@@ -18,17 +18,17 @@ _BATCH_BODY_FACTOR = 4
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults are those for ample memory. `memory.fitted` lowers all but the `chosen`."""
+    """The defaults assume ample memory. `fit_limits` lowers those that are not `explicit`."""
 
     max_upload: int = 64 * MIB  # bytes per image
     max_pixels: int = MAX_PIXELS  # per image
     max_queue: int = 512  # images per worker that are decoding, waiting or running
     max_buffer: int = 1024 * MIB  # bytes of all the uploads in a worker
     timeout: float = 30  # seconds from a complete upload to its answer
-    upload_stall: float = 30  # seconds in which an upload must move on
+    upload_stall: float = 30  # seconds that an upload may go without progress
     max_decoding: int = ORDINARY_BYTES  # bytes for all the ordinary images that a worker decodes
     max_image_memory: int = sys.maxsize  # bytes to decode one image
-    chosen: frozenset[str] = frozenset()
+    explicit: frozenset[str] = frozenset()  # the names of the limits that the user set
 
     def __post_init__(self) -> None:
         if self.max_body < self.max_upload:
@@ -36,31 +36,31 @@ class Limits:
             raise FgvcError(f"For this --max-upload, --max-buffer must be at least {least}MiB.")
 
     @property
-    def seconds_to_finish(self) -> int:
-        """After SIGTERM. A batch may take many timeouts, as each of its results renews that."""
+    def shutdown_timeout(self) -> int:
+        """Seconds to finish after SIGTERM. It is long, as each result renews a batch's timeout."""
         return max(60, round(10 * self.timeout))
 
     @property
     def max_files(self) -> int:
-        return min(MOST_BATCH_FILES, self.max_queue)
+        return min(MAX_BATCH_FILES, self.max_queue)
 
     @property
     def max_body(self) -> int:
-        """Of a request with several images. One body may take half of the buffer."""
+        """The bytes of a request with several images, which may take half of the buffer."""
         return min(_BATCH_BODY_FACTOR * self.max_upload, self.max_buffer // 2 - FORM_OVERHEAD)
 
 
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = field(default=None, repr=False)
-    # Without a key: whether the server answers under any name, or under which beside loopback's.
+    # Without a key, the Host header must be a loopback name or in `hosts`, unless `any_host`.
     any_host: bool = False
     hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Logging:
+class LogSettings:
     as_json: bool = True
     level: str = "info"
 
@@ -69,4 +69,4 @@ class Logging:
 class Settings:
     limits: Limits = Limits()
     access: Access = Access()
-    logging: Logging = Logging()
+    logging: LogSettings = LogSettings()

@@ -1,4 +1,4 @@
-"""Who may use the server: the API key, or else the names that it answers to."""
+"""Checks the API key or, on a server without one, the Host header."""
 
 import hmac
 import ipaddress
@@ -7,7 +7,8 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fgvc_serve.errors import RequestError, refusal
+from fgvc_serve.errors import RequestError
+from fgvc_serve.http.errors import error_response
 from fgvc_serve.settings import Access
 
 # The probes, and pages that hold nothing of a model.
@@ -30,7 +31,7 @@ def host_name(authority: str) -> str:
     return _PORT.sub("", authority.lower())
 
 
-class Guarded:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
@@ -38,11 +39,11 @@ class Guarded:
         app = self._app
         if scope["type"] == "http":
             is_open = scope["method"] in ("GET", "HEAD") and _OPEN.fullmatch(scope["path"])
-            if not is_open and (error := self._objection(Headers(scope=scope), scope["path"])):
-                app = refusal(error, scope)
+            if not is_open and (error := self._check(Headers(scope=scope), scope["path"])):
+                app = error_response(error, scope)
         await app(scope, receive, send)
 
-    def _objection(self, headers: Headers, path: str) -> RequestError | None:
+    def _check(self, headers: Headers, path: str) -> RequestError | None:
         if key := self._access.api_key:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             given = (
@@ -59,7 +60,7 @@ class Guarded:
             return RequestError(
                 403,
                 "foreign_host",
-                "Without an API key, this server answers only as localhost. Start it with "
+                "Without an API key, this server accepts only requests to localhost. Start it with "
                 "FGVC_API_KEY, or with --allow-host and the name in this request's Host header.",
             )
         if path.endswith("load") and _is_from_another_site(headers):

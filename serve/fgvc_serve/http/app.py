@@ -6,15 +6,15 @@ from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi_offline import FastAPIOffline
-from starlette.types import ASGIApp
+from starlette.exceptions import HTTPException
 
-from fgvc_serve.errors import Problem, answer_failures
-from fgvc_serve.http.access import Guarded
+from fgvc_serve.http.access import AccessMiddleware
+from fgvc_serve.http.dispatch import DispatchMiddleware
+from fgvc_serve.http.errors import Problem, handle_error
 from fgvc_serve.http.operations import add_operations
 from fgvc_serve.http.page import add_page
-from fgvc_serve.http.request_log import Observed
+from fgvc_serve.http.request_log import RequestLogMiddleware
 from fgvc_serve.http.routes import add_image_routes
-from fgvc_serve.http.shortcut import Shortcut
 from fgvc_serve.http.v2.routes import add_protocol
 from fgvc_serve.inference.service import Service
 from fgvc_serve.settings import Access
@@ -26,41 +26,43 @@ _FAILURES = {
 }
 
 
-def create_app(service: Service, access: Access, send_id: bool = True) -> ASGIApp:
+def create_app(service: Service, access: Access, send_id: bool = True) -> FastAPI:
     """`send_id` is off behind a proxy that adds the request's id to the answer itself."""
     # The offline variant serves the scripts of /docs itself, so the page calls no CDN.
-    api: FastAPI = FastAPIOffline(
+    app: FastAPI = FastAPIOffline(
         title="fgvc",
         version=version("fgvc"),
         docs_url=None,
         redoc_url=None,
         servers=[{"url": "."}],
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={HTTPException: handle_error},
         responses={
             status: {"description": cause, "content": {"application/json": {"schema": _PROBLEM}}}
             for status, cause in _FAILURES.items()
         },
     )
-    answer_failures(api)
-    add_image_routes(api, service)
-    shortcut = Shortcut(api)
-    add_operations(api, service)
-    add_protocol(api, service)
-    add_page(api, service)
-    api.get("/docs", include_in_schema=False)(_docs)
+    add_image_routes(app, service)
+    add_operations(app, service)
+    add_protocol(app, service)
+    add_page(app, service)
+    app.get("/docs", include_in_schema=False)(_docs)
     if access.api_key:
-        _describe_key(api)
+        _describe_key(app)
 
-    app: ASGIApp = Guarded(shortcut, access)
+    # The last one added is the outermost.
+    app.add_middleware(DispatchMiddleware, app.routes)
+    app.add_middleware(AccessMiddleware, access)
     if access.cors_origins:
-        app = CORSMiddleware(
-            app,
+        app.add_middleware(
+            CORSMiddleware,
             allow_origins=access.cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-ID"],
         )
-    return Observed(app, send_id)
+    app.add_middleware(RequestLogMiddleware, send_id)
+    return app
 
 
 async def _docs() -> Response:
@@ -75,8 +77,8 @@ async def _docs() -> Response:
     )
 
 
-def _describe_key(api: FastAPI) -> None:
-    """So that /docs asks for it. FastAPI keeps the document that this changes."""
-    document = api.openapi()
+def _describe_key(app: FastAPI) -> None:
+    """Makes /docs ask for the API key. FastAPI caches the document that this changes."""
+    document = app.openapi()
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"key": []}]

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol, with what it lacks before a request reaches us."""
+"""uvicorn's HTTP protocol, extended to decline upgrades and to close idle connections."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # It arrives in reads of up to 256 kB, of which the first may be mostly the last request's.
-_LARGEST_HEAD = 512 * 1024
+_MAX_HEAD_BYTES = 512 * 1024
 
 
 class _Parser(HttpRequestParser):
@@ -27,7 +27,7 @@ class _Parser(HttpRequestParser):
             self.unread = data[upgrade.args[0] :]
 
 
-class DecliningProtocol(HttpToolsProtocol):
+class NoUpgradeProtocol(HttpToolsProtocol):
     """Answers a request for an upgrade in HTTP/1.1, by reading it again without that header.
 
     `curl --http2` and Java's client ask for one. uvicorn alone would drop their bodies.
@@ -57,7 +57,7 @@ class DecliningProtocol(HttpToolsProtocol):
             super().data_received(b"\r\n".join([start, *headers, b"", old.unread]))
 
 
-class LimitedProtocol(DecliningProtocol):
+class LimitedProtocol(NoUpgradeProtocol):
     """Ends a connection whose request head is huge, or that has started no request for long.
 
     uvicorn's own timer runs only from an answer to the next byte, so it misses a client that is
@@ -85,7 +85,7 @@ class LimitedProtocol(DecliningProtocol):
         super().data_received(data)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
-            if self._head_bytes > _LARGEST_HEAD:
+            if self._head_bytes > _MAX_HEAD_BYTES:
                 self.transport.abort()
 
     def _watch(self, answered: object) -> None:

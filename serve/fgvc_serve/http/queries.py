@@ -1,10 +1,6 @@
-"""The query strings, and how they and the uploads are described to OpenAPI.
-
-The routes read both past FastAPI: uploads as a stream, and each distinct query only once.
-"""
+"""The routes' query strings. Unlike FastAPI, the parser refuses an option with two values."""
 
 from functools import lru_cache
-from typing import Any, Self, TypeVar, cast
 from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
@@ -15,29 +11,20 @@ from fgvc.answers import DEFAULT_TOP_K
 from fgvc.errors import invalid_fields
 from fgvc_serve.errors import RequestError
 
-FILE = {"type": "string", "format": "binary"}
-_LONGEST_QUERY = 2048
+_MAX_QUERY_BYTES = 2048
 
 
-class Query(BaseModel):
-    """That of a route with no options."""
-
+class EmptyQuery(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    @classmethod
-    def of(cls, request: Request) -> Self:
-        if len(query := request.scope["query_string"]) > _LONGEST_QUERY:
-            raise RequestError(414, "bad_query", "The query is too long. Send images in the body.")
-        return cast(Self, _parse(cls, query))
 
-
-class ModelQuery(Query):
+class ModelQuery(EmptyQuery):
     model: str | SkipJsonSchema[None] = Field(None, description="A name in /models")
 
 
 class TimedQuery(ModelQuery):
     timeout: float | SkipJsonSchema[None] = Field(
-        None, gt=0, description="Seconds after the upload, past which the answer is of no use"
+        None, gt=0, description="Give up with status 408 this many seconds after the upload"
     )
 
 
@@ -46,11 +33,10 @@ class ClassifyQuery(TimedQuery):
     explain: bool = Field(False, description="Add the top class's heat map")
 
 
-Q = TypeVar("Q", bound=Query)
-
-
 @lru_cache(maxsize=64)
-def _parse(kind: type[Q], query: bytes) -> Q:
+def parse_query(kind: type[EmptyQuery], query: bytes) -> EmptyQuery:
+    if len(query) > _MAX_QUERY_BYTES:
+        raise RequestError(414, "bad_query", "The query is too long. Send images in the body.")
     options: dict[str, str] = {}
     for name, value in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
         if name not in kind.model_fields:
@@ -66,29 +52,9 @@ def _parse(kind: type[Q], query: bytes) -> Q:
         raise RequestError(422, "bad_query", detail) from error
 
 
-async def _refuse_any_query(request: Request) -> None:
-    Query.of(request)
+async def refuse_any_query(request: Request) -> None:
+    parse_query(EmptyQuery, request.scope["query_string"])
 
 
 # For a route's `dependencies`.
-NO_QUERY = [Depends(_refuse_any_query)]
-
-
-def described(query: type[ModelQuery], raw: bool = False, **fields: Any) -> dict[str, Any]:
-    """A route's `openapi_extra`: its query, its form's `fields`, and any raw body."""
-    parameters = [
-        {
-            "name": name,
-            "in": "query",
-            "description": schema.pop("description"),
-            "schema": {key: value for key, value in schema.items() if value is not None},
-        }
-        for name, schema in query.model_json_schema()["properties"].items()
-    ]
-    if not fields:
-        return {"parameters": parameters}
-    form = {"type": "object", "properties": fields, "required": list(fields)}
-    content: dict[str, Any] = {"multipart/form-data": {"schema": form}}
-    if raw:
-        content["application/octet-stream"] = {"schema": FILE}
-    return {"parameters": parameters, "requestBody": {"required": True, "content": content}}
+NO_QUERY = [Depends(refuse_any_query)]

@@ -19,8 +19,8 @@ _PLAIN_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _ids = random.Random()
 
 
-class Observed:
-    """Of what the client sent, only the method and a plain request id are logged."""
+class RequestLogMiddleware:
+    """Logs nothing that the client sent, except the method and a well-formed request id."""
 
     def __init__(self, app: ASGIApp, send_id: bool) -> None:
         self._app, self._send_id = app, send_id

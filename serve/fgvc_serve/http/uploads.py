@@ -2,44 +2,47 @@
 
 import asyncio
 import io
+import re
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from fastapi import Request
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
 from fgvc_serve.errors import RequestError, overloaded
-from fgvc_serve.http.mistakes import refuse_mistaken_body
 from fgvc_serve.http.queries import ClassifyQuery
+from fgvc_serve.inference.service import Service
 from fgvc_serve.settings import FORM_OVERHEAD, MIB, Limits
 
-_MOST_FIELDS = 1024
-# An upload has moved on once this many more bytes have come.
-_HEADWAY = 16 * 1024
+_MAX_FIELDS = 1024
+# An upload counts as making progress each time this many more bytes arrive.
+_PROGRESS_BYTES = 16 * 1024
 _INFLATING_STEP = MIB
+_ADVICE = "Send the image's bytes, as with `curl --data-binary @photo.jpg` or `-F file=@photo.jpg`."
+# No image begins like any of these.
+_NOT_IMAGES = {
+    re.compile(rb'\s*(\{\s*["}]|\[\s*["{\[\d])'): f"JSON, which only /v2 takes. {_ADVICE}",
+    re.compile(rb"(?i)\s*--\S+\r?\ncontent-"): (
+        "a form under another Content-Type. Let the client set that header and its boundary."
+    ),
+    re.compile(rb"[\w.%\[\]-]{1,40}=[^=\s]"): f"a URL-encoded form. {_ADVICE}",
+    re.compile(rb"\x1f\x8b\x08"): "gzip data. Unpack it, or send `Content-Encoding: gzip`.",
+}
 
 Upload = bytes | RequestError
 
 
-@dataclass
-class Buffer:
-    """The bytes that all uploads in this process hold."""
-
-    held: int = 0
-
-
 class UploadReader:
-    """One request's body, which has its place in `buffer` until `close`."""
+    """One request's body, which counts towards --max-buffer until `close`."""
 
-    def __init__(self, request: Request, limits: Limits, buffer: Buffer) -> None:
-        self._request, self._limits, self._buffer = request, limits, buffer
+    def __init__(self, request: Request, service: Service) -> None:
+        self._request, self._limits, self._service = request, service.limits, service
         self._held = 0
         self.seconds = 0.0
 
     def close(self) -> None:
-        self._buffer.held -= self._held
+        self._service.upload_bytes -= self._held
         self._held = 0
 
     async def body(self, limit: int) -> bytes:
@@ -51,7 +54,7 @@ class UploadReader:
         """The form field `file` or, under any other content type, the whole body."""
         if self._boundary() is None:
             body = await self.body(self._limits.max_upload)
-            refuse_mistaken_body(body, self._request.headers.get("content-type", ""))
+            _refuse_non_image(body, self._request.headers.get("content-type", ""))
             return body
         (content,) = await self.fields("file")
         return content
@@ -66,7 +69,7 @@ class UploadReader:
                 raise RequestError(
                     400,
                     "too_many_files",
-                    f"This route takes one '{name}', but {len(others) + 1} came. "
+                    f"This route takes one '{name}', but the form has {len(others) + 1}. "
                     "Use /classify/batch.",
                 )
             if isinstance(upload, RequestError):
@@ -85,11 +88,11 @@ class UploadReader:
         kind, options = parse_options_header(self._request.headers.get("content-type", ""))
         return options.get("boundary", "") if kind == "multipart/form-data" else None
 
-    def _require_room(self, more: int) -> None:
+    def _require_space(self, more: int) -> None:
         # An upload may take only half of what the others leave. So large uploads are refused
         # first, and even stalled ones leave room for small ones.
-        if self._buffer.held + self._held + 2 * more > self._limits.max_buffer:
-            raise overloaded("The server holds as many large uploads as it may.")
+        if self._service.upload_bytes + self._held + 2 * more > self._limits.max_buffer:
+            raise overloaded("The server's upload buffer is full.")
 
     async def _stream(self, take: Callable[[bytes], object], limit: int, overhead: int = 0) -> None:
         headers = self._request.headers
@@ -97,24 +100,24 @@ class UploadReader:
         declared = int(headers.get("content-length", 0))
         if declared > limit + overhead:
             raise too_large(limit)
-        self._require_room(declared)
+        self._require_space(declared)
 
         def keep(chunk: bytes) -> None:
             if self._held + len(chunk) > limit + overhead:
                 raise too_large(limit)
-            self._require_room(len(chunk))
+            self._require_space(len(chunk))
             self._held += len(chunk)
-            self._buffer.held += len(chunk)
+            self._service.upload_bytes += len(chunk)
             take(chunk)
 
         encoding = headers.get("content-encoding", "").lower()
         inflater = _Inflater(keep) if encoding in ("gzip", "x-gzip", "deflate") else None
         if not inflater and encoding not in ("", "identity"):
-            detail = f"The Content-Encoding {encoding[:40]!r} is not read. Use gzip, or none."
+            detail = f"The Content-Encoding {encoding[:40]!r} is not supported. Use gzip, or none."
             raise RequestError(415, "bad_encoding", detail)
         started, received, sent, stall = time.perf_counter(), 0, 0, self._limits.upload_stall
         try:
-            async with asyncio.timeout(stall) as patience:
+            async with asyncio.timeout(stall) as deadline:
                 async for chunk in self._request.stream():
                     if chunk and inflater:
                         await inflater.feed(chunk)
@@ -123,12 +126,14 @@ class UploadReader:
                     received, sent = received + len(chunk), sent + len(chunk)
                     if sent > limit + overhead:
                         raise too_large(limit)
-                    if received >= _HEADWAY and self._held != declared:
+                    if received >= _PROGRESS_BYTES and self._held != declared:
                         received = 0
-                        patience.reschedule(asyncio.get_running_loop().time() + stall)
+                        deadline.reschedule(asyncio.get_running_loop().time() + stall)
         except TimeoutError:
             raise RequestError(
-                408, "upload_stalled", f"The upload all but stopped for {stall:g} s. Send it again."
+                408,
+                "upload_stalled",
+                f"The upload made almost no progress for {stall:g} s. Send it again.",
             ) from None
         if not sent and "upgrade" in headers and (declared or "transfer-encoding" in headers):
             raise RequestError(
@@ -137,7 +142,7 @@ class UploadReader:
                 "Ray's proxy drops the body of a request that asks for an upgrade. Use HTTP/1.1: "
                 "`curl --http1.1`, or in Java `.version(HttpClient.Version.HTTP_1_1)`.",
             )
-        if inflater and not inflater.is_whole:
+        if inflater and not inflater.is_complete:
             raise _bad_encoding("it is cut short")
         self.seconds = time.perf_counter() - started
 
@@ -189,7 +194,7 @@ class _Form:
         for event in () if self._parser.closed else self._parser.parse(chunk):
             if isinstance(event, MultipartSegment):
                 self._segment, self._content, self._count = event, io.BytesIO(), self._count + 1
-                if self._count > _MOST_FIELDS:
+                if self._count > _MAX_FIELDS:
                     raise too_many_files(self._limits)
             elif event is not None:
                 self._content.write(event)
@@ -206,7 +211,7 @@ class _Inflater:
         self._zlib = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either header
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return self._zlib.eof
 
     async def feed(self, chunk: bytes) -> None:
@@ -219,6 +224,17 @@ class _Inflater:
                 raise zlib.error("there is more after its end")
         except zlib.error as error:
             raise _bad_encoding(str(error)) from error
+
+
+def _refuse_non_image(body: bytes, content_type: str) -> None:
+    """Names what clients often send by mistake in place of an image."""
+    start = body[:512]
+    found = next((name for pattern, name in _NOT_IMAGES.items() if pattern.match(start)), None)
+    # Every image has zero bytes.
+    if not found and "urlencoded" in content_type and not start.isascii() and b"\0" not in body:
+        found = f"a file from which `curl -d` has stripped bytes. {_ADVICE}"
+    if found:
+        raise RequestError(415, "not_an_image", f"The body is not an image, but {found}")
 
 
 def _bad_encoding(cause: str) -> RequestError:
@@ -238,5 +254,5 @@ def too_many_files(limits: Limits) -> RequestError:
     return RequestError(
         413,
         "too_many_files",
-        f"A request may hold {limits.max_files} files. Send several requests.",
+        f"A request may hold at most {limits.max_files} files. Send several requests.",
     )

@@ -1,15 +1,14 @@
 """Decoding off the event loop, in bounded memory.
 
-Ordinary photos decode side by side, as many as the worker has room for. One that needs much memory
-waits for a lane that the whole server shares, so it neither adds up with others like it nor holds
-up the rest.
+Ordinary photos are decoded in parallel, within the worker's memory budget. Images that need much
+memory are decoded one at a time across the whole server, on a thread of their own, so they do not
+delay the ordinary ones.
 """
 
 import asyncio
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -24,32 +23,23 @@ T = TypeVar("T")
 Lock = Callable[[], AbstractContextManager[object]]
 
 
-class _LargeError(Exception):
+class _LargeImageError(Exception):
     pass
 
 
-@contextmanager
-def locked(descriptor: int) -> Iterator[None]:
-    """A lock among the processes that have this file open. The system frees a dead holder's."""
-    os.lockf(descriptor, os.F_LOCK, 0)
-    try:
-        yield
-    finally:
-        os.lockf(descriptor, os.F_ULOCK, 0)
-
-
 class Decoder:
-    def __init__(self, threads: int, limits: Limits, lane: Lock = nullcontext) -> None:
-        """`lane` is a lock that other workers share, if there are any."""
-        self.threads, self._limits, self._lane = threads, limits, lane
+    def __init__(self, threads: int, limits: Limits, large_image_lock: Lock) -> None:
+        self.threads, self._limits, self._lock = threads, limits, large_image_lock
         self._budget = Budget(limits.max_decoding)
         self._ordinary = ThreadPoolExecutor(threads, "fgvc-decode")
         self._large = ThreadPoolExecutor(1, "fgvc-decode-large")
 
     async def decode(self, work: Callable[[Guard | None], T]) -> T:
-        """`work` tells any guard that it is given what it will need, once, as `decode` does."""
-        result = await _on(self._ordinary, partial(self._if_ordinary, work))
-        return await _on(self._large, partial(work, None), self._lane) if result is None else result
+        """If `work` is given a guard, it must call it once with the pixels and memory it needs."""
+        result = await _run_in(self._ordinary, partial(self._if_ordinary, work))
+        if result is None:
+            return await _run_in(self._large, partial(work, None), self._lock)
+        return result
 
     def _if_ordinary(self, work: Callable[[Guard], T]) -> T | None:
         limits, held = self._limits, ExitStack()
@@ -60,13 +50,13 @@ class Decoder:
             if memory > limits.max_image_memory:
                 raise _too_large_to_decode(memory, limits.max_image_memory)
             if memory > min(ORDINARY_BYTES, limits.max_decoding):
-                raise _LargeError
+                raise _LargeImageError
             held.enter_context(self._budget.holding(memory))
 
         try:
             with held:
                 return work(guard)
-        except _LargeError:
+        except _LargeImageError:
             return None
 
 
@@ -74,12 +64,14 @@ def _too_large_to_decode(memory: int, limit: int) -> RequestError:
     return RequestError(
         413,
         "too_large_to_decode",
-        f"Decoding this may take {memory // MIB:,} MiB of memory, and the server has "
-        f"{limit // MIB:,} MiB for it. Send it smaller, or give the server more memory.",
+        f"Decoding this image may take {memory // MIB:,} MiB of memory, and the server has "
+        f"{limit // MIB:,} MiB for it. Send a smaller image, or give the server more memory.",
     )
 
 
-async def _on(threads: ThreadPoolExecutor, work: Callable[[], T], lock: Lock = nullcontext) -> T:
+async def _run_in(
+    threads: ThreadPoolExecutor, work: Callable[[], T], lock: Lock = nullcontext
+) -> T:
     # An executor keeps a cancelled job until its turn, so the job must not keep the upload.
     wanted = [work]
 

@@ -1,11 +1,11 @@
-"""A served model: what it is, and the way from an image to its outputs."""
+"""A model as requests use it: from an image, through decoding and the graphs, to an answer."""
 
 import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from types import TracebackType
 
 from pydantic import BaseModel, Field
 
@@ -15,10 +15,12 @@ from fgvc.cascade import Prepared, Route, Stage
 from fgvc.classifier import Classifier
 from fgvc.images.colour import Pixels
 from fgvc.images.framing import Preprocessing
-from fgvc_serve.inference.backlog import Backlog
 from fgvc_serve.inference.decoding import Decoder
 from fgvc_serve.inference.graph import Infer, ServedGraph
 from fgvc_serve.metrics import ModelMetrics
+
+# The time per image is a moving average over about this many.
+_AVERAGED_IMAGES = 32
 
 
 class ModelCard(BaseModel):
@@ -57,23 +59,53 @@ class ModelCard(BaseModel):
         )
 
 
-class Description(NamedTuple):
-    """All that a worker needs to know of a model in another process."""
+class Backlog:
+    """Estimates how long a new image would wait. A `with` block spans the work on one image.
 
-    card: ModelCard
-    route: Route
-    seconds_each: float  # as first measured
+    The speed is measured only while there is work, so the estimate holds whether the bottleneck
+    is decoding, this model or another model on the same cores.
+    """
+
+    def __init__(self, seconds_per_image: float) -> None:
+        self.images = 0
+        self._seconds_per_image = seconds_per_image
+        self._since = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.images * self._seconds_per_image
+
+    def __enter__(self) -> None:
+        if not self.images:
+            self._since = time.monotonic()
+        self.images += 1
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.images -= 1
+        if error is None:
+            now = time.monotonic()
+            self._seconds_per_image += (
+                now - self._since - self._seconds_per_image
+            ) / _AVERAGED_IMAGES
+            self._since = now
 
 
 class ServedModel:
     def __init__(
-        self, description: Description, graphs: Mapping[str, Infer], decoder: Decoder
+        self,
+        card: ModelCard,
+        route: Route,
+        seconds_per_image: float,
+        graphs: Mapping[str, Infer],
+        decoder: Decoder,
     ) -> None:
-        self.card, self.route, seconds_each = description
+        self.card, self.route = card, route
         self.metrics = ModelMetrics.of(self.card.name, list(graphs))
-        self.backlog = Backlog(seconds_each)
-        # So many images in progress keep the decoders and the device busy.
-        self.window = max(4 * self.card.max_batch, 2 * decoder.threads)
+        self.backlog = Backlog(seconds_per_image)
+        # This many images in progress keep the decoders and the device busy.
+        self.concurrency = max(4 * self.card.max_batch, 2 * decoder.threads)
         self._decoder = decoder
         self._graphs = {
             name: ServedGraph(name, self.route.manifest.graphs[name], infer, self.metrics)
@@ -98,11 +130,11 @@ class ServedModel:
     async def until_idle(self) -> None:
         await self._idle.wait()
 
-    async def works(self, timeout: float) -> bool:
-        return all(await asyncio.gather(*(g.works(timeout) for g in self._graphs.values())))
+    async def is_ready(self, timeout: float) -> bool:
+        return all(await asyncio.gather(*(g.is_ready(timeout) for g in self._graphs.values())))
 
     async def read(self, image: bytes | Pixels, stages: Sequence[Stage]) -> Reading:
-        """An encoded image, or the graph's own input, through `stages` until one accepts it."""
+        """Runs an encoded image, or ready pixels, through `stages` until one accepts it."""
         with self.backlog:
             picture, inputs = await self._prepare(image)
             for stage in stages:

@@ -61,7 +61,7 @@ def create_server(service: Service, access: Access) -> uvicorn.Server:
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=service.limits.seconds_to_finish,
+        timeout_graceful_shutdown=service.limits.shutdown_timeout,
     )
     server = uvicorn.Server(config)
     # uvicorn handles these while it runs, and raises them again once it has finished.

@@ -1,34 +1,34 @@
-"""The metrics of all workers. They travel through pipes, as a cleaner could delete a file."""
+"""Collects the workers' metrics through pipes, since temporary files could be cleaned away."""
 
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
-from fgvc_serve.metrics import exposition, summed
+from fgvc_serve.metrics import exposition, sum_metrics
 
 _SECONDS_TO_REPORT = 1
 
 
-def keep_reporting(polls: Connection) -> None:
-    """In a worker."""
+def answer_polls(polls: Connection) -> None:
+    """Runs in a worker, and sends its metrics whenever the collector asks."""
     with suppress(OSError, EOFError):
         while True:
             polls.recv()
             polls.send_bytes(exposition())
 
 
-class Totals:
-    """In the model's process. A dead or stuck worker's last report stands, so no count falls."""
+class MetricsCollector:
+    """Runs in the model process. It keeps a dead or stuck worker's counts, so that none falls."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._latest: dict[Connection, bytes] = {}
         self._awaited: set[Connection] = set()
-        self._of_the_dead = b""
+        self._of_dead_workers = b""
 
-    def attend(self, polls: Connection, scrapes: Connection) -> None:
-        """Until this worker ends, count it, and send it everyone's reports whenever it asks."""
+    def serve_worker(self, polls: Connection, scrapes: Connection) -> None:
+        """Until the worker ends, includes it in the reports, and sends it them all on request."""
         with self._lock:
             self._latest[polls] = b""
         with polls, scrapes, suppress(OSError, EOFError):
@@ -39,8 +39,8 @@ class Totals:
             finally:
                 with self._lock:
                     self._awaited.discard(polls)
-                    last = self._of_the_dead, self._latest.pop(polls)
-                    self._of_the_dead = summed(last, gauges=False)
+                    last = self._of_dead_workers, self._latest.pop(polls)
+                    self._of_dead_workers = sum_metrics(last, gauges=False)
 
     def _reports(self) -> list[bytes]:
         with self._lock:
@@ -53,4 +53,4 @@ class Totals:
                     self._awaited.remove(polls)
                     with suppress(OSError, EOFError):
                         self._latest[polls] = polls.recv_bytes()
-            return [self._of_the_dead, *self._latest.values()]
+            return [self._of_dead_workers, *self._latest.values()]

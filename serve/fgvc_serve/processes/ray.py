@@ -17,13 +17,12 @@ from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError
 from fgvc_serve.errors import RequestError, overloaded
 from fgvc_serve.http.app import create_app
-from fgvc_serve.inference.host import Host
-from fgvc_serve.inference.service import Service
+from fgvc_serve.inference.repository import ModelRepository
 from fgvc_serve.logs import start_logging
-from fgvc_serve.memory import fitted
-from fgvc_serve.metrics import exposition, side_by_side
+from fgvc_serve.metrics import exposition, label_metrics
 from fgvc_serve.processes.listening import KEEP_ALIVE_SECONDS, bind, url_of
-from fgvc_serve.processes.server import announce
+from fgvc_serve.processes.memory import fit_limits
+from fgvc_serve.processes.server import LocalService, announce
 from fgvc_serve.settings import Settings
 
 Loaders = Mapping[str, Callable[..., Classifier]]
@@ -32,7 +31,7 @@ _NAME = "fgvc"
 # Requests in progress for each replica, above which more replicas start.
 _TARGET_ON_CPU, _TARGET_ON_GPU = 8, 48
 # Requests that find no replica, and whose whole bodies a proxy holds meanwhile.
-_MOST_IN_PROXY = 64
+_MAX_IN_PROXY = 64
 _SECONDS_FOR_METRICS = 5
 # Of a node's memory. Ray's object store may take the rest.
 _FOR_REPLICAS = 0.7
@@ -44,17 +43,19 @@ _ANY_NODE = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in (
 class Replica:
     def __init__(self, loaders: Loaders, share: Share, settings: Settings) -> None:
         start_logging(settings.logging)
-        host = Host({name: partial(share.load, load) for name, load in loaders.items()})
+        repository = ModelRepository(
+            {name: partial(share.load, load) for name, load in loaders.items()}
+        )
         spare = spare_memory(_FOR_REPLICAS * min(1, share.cpus / usable_cores()))
-        limits = fitted(settings.limits, spare, host.models.values(), 1, share.cpus)
-        self._service = _ReplicaService.beside(host, limits, share.cpus)
+        limits = fit_limits(settings.limits, spare, repository.models.values(), 1, share.cpus)
+        self._service = _ReplicaService(repository, limits, share.cpus)
         self._access, self._id = settings.access, serve.get_replica_context().replica_id.unique_id
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self._service, self._access, send_id=False)
 
     async def reload(self, name: str) -> None:
-        await self._service.reload_here(name)
+        await self._service.reload_locally(name)
 
     async def metrics(self) -> tuple[str, bytes]:
         return self._id, exposition()
@@ -64,24 +65,27 @@ class Replica:
         await self._service.require_ready()
 
 
-class _ReplicaService(Service):
+class _ReplicaService(LocalService):
     """Whichever replica is asked, reloading and metrics concern them all."""
 
-    async def _reload_everywhere(self, name: str) -> None:
+    async def reload_locally(self, name: str) -> None:
+        await super().reload(name)
+
+    async def reload(self, name: str) -> None:
         outcomes = await _on_every_replica("reload", name)
         if failures := [getattr(outcome, "cause", outcome) for outcome in outcomes if outcome]:
             first = failures[0]
-            cause = first.problem.detail if isinstance(first, RequestError) else "It ended."
-            detail = f"On {len(failures)} of {len(outcomes)} replica(s): {cause}"
+            cause = first.detail if isinstance(first, RequestError) else "The replica stopped."
+            detail = f"The reload failed on {len(failures)} of {len(outcomes)} replica(s). {cause}"
             raise RequestError(409, "reload_failed", detail)
 
-    async def gather_metrics(self) -> bytes:
+    async def metrics(self) -> bytes:
         try:
             found = await asyncio.wait_for(_on_every_replica("metrics"), _SECONDS_FOR_METRICS)
         except TimeoutError:
             raise overloaded("A replica does not answer.") from None
         alive = dict(outcome for outcome in found if not isinstance(outcome, Exception))
-        return await asyncio.to_thread(side_by_side, "replica", alive)
+        return await asyncio.to_thread(label_metrics, "replica", alive)
 
 
 async def _on_every_replica(method: str, *arguments: object) -> list[Any]:
@@ -97,12 +101,12 @@ def serve_on_cluster(
     share: Share,
     replicas: tuple[int, int | None],
 ) -> None:
-    """Until SIGINT or SIGTERM. With no upper number of replicas, they may fill the cluster."""
+    """Serves until SIGINT or SIGTERM. With no maximum, the replicas may fill the cluster."""
     start_logging(settings.logging)
     with connected(cluster, share):
         if serve.status().proxies:
             raise FgvcError(
-                "Ray Serve already runs on this cluster, so --host and --port would not hold. "
+                "Ray Serve already runs on this cluster, so --host and --port would be ignored. "
                 "Stop it with `serve shutdown`, or use another cluster."
             )
         with bind(*address, 1)[0] as trial:
@@ -112,9 +116,9 @@ def serve_on_cluster(
             serve.ingress()(Replica),
             name=_NAME,
             ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
-            # Above a replica's own limit, so that it refuses, in our words, before Ray does.
+            # Above a replica's own limit, so that clients get our 503 rather than Ray's.
             max_ongoing_requests=2 * settings.limits.max_queue + 16,
-            max_queued_requests=_MOST_IN_PROXY,
+            max_queued_requests=_MAX_IN_PROXY,
             backpressure_config={"retry_after_s": 1},
             autoscaling_config={
                 "min_replicas": fewest,
@@ -123,7 +127,7 @@ def serve_on_cluster(
                 "look_back_period_s": 12,
                 "upscale_delay_s": 3,
             },
-            graceful_shutdown_timeout_s=settings.limits.seconds_to_finish,
+            graceful_shutdown_timeout_s=settings.limits.shutdown_timeout,
             max_constructor_retry_count=3,
             logging_config=_QUIET,
         )

@@ -1,5 +1,6 @@
 """Loading the models and serving them, in one process or several."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -11,25 +12,46 @@ from math import ceil
 
 from fgvc._support.machine import usable_cores
 from fgvc._support.memory import spare_memory
-from fgvc_serve.inference.host import Host, Loader
+from fgvc_serve.inference.repository import LoadedModel, Loader, ModelRepository
 from fgvc_serve.inference.service import Service
 from fgvc_serve.logs import start_logging
-from fgvc_serve.memory import fitted
+from fgvc_serve.metrics import exposition
 from fgvc_serve.processes.listening import bind, create_server, run_loop, url_of
-from fgvc_serve.processes.supervisor import Supervisor
-from fgvc_serve.settings import MIB, Settings
+from fgvc_serve.processes.memory import fit_limits
+from fgvc_serve.processes.workers import Supervisor
+from fgvc_serve.settings import MIB, Limits, Settings
 
 logger = logging.getLogger(__name__)
 
 READY = "Ready on"
 _SECONDS_TO_EXIT = 5
-# With less, a worker would have no room to decode a phone's photo out of turn.
+# With less, a worker would have no room to decode a phone's photo as an ordinary image.
 _BYTES_PER_WORKER = 1024 * MIB
 
 
-def default_workers(host: Host, spare: float) -> int:
+class LocalService(Service):
+    """Serves HTTP in the same process that runs the models."""
+
+    def __init__(self, repository: ModelRepository, limits: Limits, decoders: int) -> None:
+        super().__init__(limits, decoders)
+        self._repository = repository
+        for model in repository.models.values():
+            self.set_model(model.card, model.route, model.seconds_per_image, model.batchers)
+
+    async def reload(self, name: str) -> None:
+        await self._repository.reload(name, self._switch)
+
+    async def metrics(self) -> bytes:
+        return await asyncio.to_thread(exposition)
+
+    async def _switch(self, model: LoadedModel) -> None:
+        if old := self.set_model(model.card, model.route, model.seconds_per_image, model.batchers):
+            await old.until_idle()
+
+
+def default_workers(repository: ModelRepository, spare: float) -> int:
     """A model on the CPU needs the cores itself. A GPU needs most of them decoding for it."""
-    if all(model.description.card.device == "cpu" for model in host.models.values()):
+    if all(model.card.device == "cpu" for model in repository.models.values()):
         return 1
     return max(1, min(16, usable_cores() - 2, int(spare / _BYTES_PER_WORKER)))
 
@@ -46,26 +68,26 @@ def serve(
     """Serve until SIGINT or SIGTERM, then finish what was accepted."""
     start_logging(settings.logging)
     _allow_all_open_files()
-    host = Host(loaders)
+    repository = ModelRepository(loaders)
     spare = spare_memory()
-    workers = workers or default_workers(host, spare)
+    workers = workers or default_workers(repository, spare)
     listeners = bind(*address, workers)
     url = url_of(listeners[0])
     decoders = ceil(usable_cores() / workers)
-    limits = fitted(settings.limits, spare, host.models.values(), workers, decoders)
+    limits = fit_limits(settings.limits, spare, repository.models.values(), workers, decoders)
     settings = replace(settings, limits=limits)
 
     ready = partial(announce, url, f"{workers} worker(s)", settings)
     if workers > 1:
-        run_loop(Supervisor(host, settings, decoders).serve(listeners, ready))
+        run_loop(Supervisor(repository, settings, decoders).serve(listeners, ready))
     else:
-        server = create_server(Service.beside(host, limits, decoders), settings.access)
+        server = create_server(LocalService(repository, limits, decoders), settings.access)
         ready()
         run_loop(server.serve(listeners))
     # Python would wait for the thread of a batch that hangs.
-    leave = threading.Timer(_SECONDS_TO_EXIT, os._exit, [1])
-    leave.daemon = True
-    leave.start()
+    exit_timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [1])
+    exit_timer.daemon = True
+    exit_timer.start()
 
 
 def _allow_all_open_files() -> None:

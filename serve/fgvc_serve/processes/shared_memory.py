@@ -1,4 +1,4 @@
-"""How a worker process reaches a graph in the model's process.
+"""How a worker calls a graph in the model process.
 
 Pixels and outputs lie in slots of shared memory, and a socket carries only slot numbers. So the
 one process that feeds the device neither parses nor unpickles anything.
@@ -22,14 +22,14 @@ from fgvc.images.colour import Pixels
 from fgvc.runtimes import Runtime
 from fgvc_serve.inference.batching import MODEL_FAILED, Batcher, Inference
 
-# A slot's number, with a reply's batch size and seconds. The number's complement means, from a
-# worker, that the job is no longer wanted, and in a reply that it has no result.
+# A slot's number, and in a reply the batch's size and seconds. From a worker, ~number cancels the
+# job. In a reply, it means that the job has no result.
 _MESSAGE = struct.Struct("iif")
-_FEWEST_SLOTS = 16
+_MIN_SLOTS = 16
 
 
-class Exchange(NamedTuple):
-    """One end. The channel that is made of it takes over its file descriptors."""
+class Endpoint(NamedTuple):
+    """One end of a channel. Its server or client takes over the file descriptors."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -37,24 +37,24 @@ class Exchange(NamedTuple):
     descriptors: tuple[int, int]  # of the memory and the socket
 
 
-def nameless_file() -> IO[bytes]:
-    """Nobody can delete it, and it goes with the processes however they end."""
+def anonymous_file() -> IO[bytes]:
+    """A file with no name, which the system frees however the processes end."""
     is_linux = sys.platform == "linux"
     return os.fdopen(os.memfd_create("fgvc"), "wb") if is_linux else tempfile.TemporaryFile()
 
 
-def create_exchange(runtime: Runtime) -> tuple[Exchange, Exchange]:
-    """The model's end and the worker's."""
+def create_endpoints(runtime: Runtime) -> tuple[Endpoint, Endpoint]:
+    """The ends for a `GraphServer` and a `GraphClient`."""
     graph = runtime.file.graph
     slot = np.dtype(
         [(name, np.uint8, runtime.file.image_shape) for name in graph.inputs]
         + [(name, np.float32, shape) for name, shape in graph.outputs.items()],
         align=True,
     )
-    with nameless_file() as file:
-        file.truncate(slot.itemsize * max(runtime.max_batch, _FEWEST_SLOTS))
+    with anonymous_file() as file:
+        file.truncate(slot.itemsize * max(runtime.max_batch, _MIN_SLOTS))
         ours, theirs = (
-            Exchange(graph.inputs, (*graph.outputs,), slot, (os.dup(file.fileno()), end.detach()))
+            Endpoint(graph.inputs, (*graph.outputs,), slot, (os.dup(file.fileno()), end.detach()))
             for end in socket.socketpair()
         )
     return ours, theirs
@@ -63,13 +63,13 @@ def create_exchange(runtime: Runtime) -> tuple[Exchange, Exchange]:
 class _Channel(asyncio.Protocol):
     """Sends and receives slot numbers. All that one turn of the loop sends goes in one write."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        memory, end = exchange.descriptors
-        slots = np.frombuffer(mmap.mmap(memory, 0), exchange.slot)
+    def __init__(self, endpoint: Endpoint) -> None:
+        memory, end = endpoint.descriptors
+        slots = np.frombuffer(mmap.mmap(memory, 0), endpoint.slot)
         os.close(memory)
         self._socket = socket.socket(fileno=end)
-        self._inputs = [slots[name] for name in exchange.inputs]
-        self._outputs = {name: slots[name] for name in exchange.outputs}
+        self._inputs = [slots[name] for name in endpoint.inputs]
+        self._outputs = {name: slots[name] for name in endpoint.outputs}
         self._pending: dict[int, asyncio.Future[Inference]] = {}
         self._unread, self._unsent = b"", bytearray()
         self._loop = asyncio.get_running_loop()
@@ -106,11 +106,11 @@ class _Channel(asyncio.Protocol):
         self._unsent.clear()
 
 
-class ModelEnd(_Channel):
-    """Replies exactly once to each job."""
+class GraphServer(_Channel):
+    """In the model process, passes jobs to a `Batcher`, and replies exactly once to each."""
 
-    def __init__(self, exchange: Exchange, batcher: Batcher) -> None:
-        super().__init__(exchange)
+    def __init__(self, endpoint: Endpoint, batcher: Batcher) -> None:
+        super().__init__(endpoint)
         self._batcher = batcher
 
     def _received(self, number: int, batch_size: int, seconds: float) -> None:
@@ -133,19 +133,19 @@ class ModelEnd(_Channel):
         self._send(slot, batch_size, seconds)
 
 
-class WorkerEnd(_Channel):
-    """Called like a `Batcher`."""
+class GraphClient(_Channel):
+    """In a worker, it is called like a `Batcher`."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange)
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
         # Last in, first out: the slot that was just used is still in the processor's cache.
         self._free = list(range(len(self._inputs[0])))
-        self._room = asyncio.Semaphore(len(self._free))  # It keeps the jobs in their order.
+        self._free_count = asyncio.Semaphore(len(self._free))  # It keeps the jobs in their order.
 
     async def __call__(self, images: Sequence[Pixels]) -> Inference:
-        await self._room.acquire()
+        await self._free_count.acquire()
         if self._transport.is_closing():
-            self._room.release()
+            self._free_count.release()
             raise FgvcError(MODEL_FAILED)
         slot = self._free.pop()
         for column, pixels in zip(self._inputs, images, strict=True):
@@ -172,4 +172,4 @@ class WorkerEnd(_Channel):
             row = {name: column[slot].copy() for name, column in self._outputs.items()}
             result.set_result(Inference(row, batch_size, seconds))
         self._free.append(slot)
-        self._room.release()
+        self._free_count.release()

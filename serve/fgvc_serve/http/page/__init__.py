@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from fgvc.images import Guard, decode
 from fgvc.images.framing import Frame
-from fgvc_serve.http.admission import Visit
+from fgvc_serve.http.admission import RequestContext
 from fgvc_serve.http.queries import NO_QUERY
 from fgvc_serve.inference.service import Service
 
@@ -38,9 +38,9 @@ def add_page(app: FastAPI, service: Service) -> None:
     @app.post("/preview", dependencies=NO_QUERY, include_in_schema=False)
     async def preview(request: Request) -> Response:
         """The upload as a JPEG, turned and coloured as the models see it."""
-        with Visit(service, request, None) as visit:
-            content = await visit.upload.one()
-            async with visit.admitted(1, None):
+        with RequestContext(service, request, None) as context:
+            content = await context.upload.one()
+            async with context.admit(1, None):
                 jpeg = await service.decoder.decode(partial(_preview, content))
         return Response(jpeg, media_type="image/jpeg")
 

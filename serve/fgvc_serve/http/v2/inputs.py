@@ -26,7 +26,7 @@ from fgvc_serve.settings import Limits
 
 INPUT = "image"
 # As Python objects, each takes up to a hundred bytes.
-MOST_JSON_VALUES = 8_000_000
+MAX_JSON_VALUES = 8_000_000
 _LENGTH = struct.Struct("<I")
 
 Images = list[bytes] | list[Pixels]
@@ -66,11 +66,11 @@ def parse(
 ) -> tuple[InferenceRequest, Images]:
     """Encoded images or arrays [H,W,3], from `length` bytes of JSON and any binary data after."""
     values = sum(body.count(mark, 0, length) for mark in b",[{")
-    if values > MOST_JSON_VALUES:
+    if values > MAX_JSON_VALUES:
         raise RequestError(
             413,
             "too_large",
-            f"The JSON has more than {MOST_JSON_VALUES:,} values. Send the tensor as binary data.",
+            f"The JSON has more than {MAX_JSON_VALUES:,} values. Send the tensor as binary data.",
         )
     if guard:
         guard(0, 100 * values + 8 * length + len(body))

@@ -29,7 +29,7 @@ _DATATYPES = {"f": "FP32", "b": "BOOL", "O": "BYTES"}
 
 
 def output_tensors(manifest: Manifest) -> list[Tensor]:
-    """The graph's own, and then what the server makes of them."""
+    """The graph's raw outputs, followed by those that the server derives from them."""
     shapes = manifest.graphs[MAIN_GRAPH].outputs | {"probabilities": (len(manifest.labels),)}
     tensors = [Tensor(name=name, datatype="FP32", shape=[-1, *s]) for name, s in shapes.items()]
     tensors.append(Tensor(name="label", datatype="BYTES", shape=[-1]))

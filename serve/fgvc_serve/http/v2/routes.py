@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Path, Request, Response
 
 from fgvc_serve.errors import RequestError
-from fgvc_serve.http.admission import Visit
-from fgvc_serve.http.operations import OPEN, refuse_any_body
-from fgvc_serve.http.queries import NO_QUERY, Query
+from fgvc_serve.http.admission import RequestContext
+from fgvc_serve.http.operations import OPEN, refuse_any_body, reload_model
+from fgvc_serve.http.queries import NO_QUERY, refuse_any_query
 from fgvc_serve.http.v2 import inputs, outputs
 from fgvc_serve.http.v2.messages import (
     HEADER_LENGTH,
@@ -58,7 +58,7 @@ _BODY = {"requestBody": {"required": True, "content": _CONTENT}}
 def add_protocol(app: FastAPI, service: Service) -> None:
     get, post = (partial(add, tags=["Open Inference Protocol"]) for add in (app.get, app.post))
 
-    def chosen(name: str, request: Request) -> ServedModel:
+    def find_model(name: str, request: Request) -> ServedModel:
         model = service.model(name)
         # Triton's clients often name version 1, the only one of a model that has no others.
         if request.path_params.get("version", "1") not in ("1", model.card.version):
@@ -82,13 +82,13 @@ def add_protocol(app: FastAPI, service: Service) -> None:
     @get("/v2/models/{name}/ready", openapi_extra=OPEN)
     @get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
     async def model_ready(name: Name, request: Request) -> dict[str, str | bool]:
-        await service.require_ready(chosen(name, request))
+        await service.require_ready(find_model(name, request))
         return {"name": name, "ready": True}
 
     @get("/v2/models/{name}", dependencies=NO_QUERY)
     @get("/v2/models/{name}/versions/{version}", dependencies=NO_QUERY, include_in_schema=False)
     async def model_metadata(name: Name, request: Request) -> ModelMetadata:
-        model = chosen(name, request)
+        model = find_model(name, request)
         size = model.card.preprocessing.size
         return ModelMetadata(
             name=name,
@@ -127,11 +127,11 @@ def add_protocol(app: FastAPI, service: Service) -> None:
 
         In JSON each file is Base64 text. The example's is a PNG of one grey pixel.
         """
-        Query.of(request)
-        with Visit(service, request, name) as visit:
-            body = await visit.upload.body(service.limits.max_body)
+        await refuse_any_query(request)
+        with RequestContext(service, request, name) as context:
+            body = await context.upload.body(service.limits.max_body)
             length = inputs.json_length(body, request.headers.get(HEADER_LENGTH))
-            async with visit.admitted(1, None) as model:
+            async with context.admit(1, None) as model:
                 parse = (
                     partial(inputs.parse, body, length, service.limits)
                     if length or HEADER_LENGTH not in request.headers
@@ -142,22 +142,22 @@ def add_protocol(app: FastAPI, service: Service) -> None:
                 message, images = await service.decoder.decode(parse)
             del body, parse  # Encoded images are copies, so it would stay beside them.
             if message.model_name not in (None, name):
-                raise invalid("`model_name` is not the path's model. Leave it out.")
+                raise invalid("`model_name` differs from the model in the URL. Leave it out.")
             timeout = message.parameters.timeout / 1e6 if message.parameters else None
-            async with visit.admitted(len(images), timeout) as model:
-                chosen(name, request)
+            async with context.admit(len(images), timeout) as model:
+                find_model(name, request)
                 _require_size(images, model.card.preprocessing.size)
                 wanted = outputs.requested_outputs(message, model.route.manifest)
                 any_stage = {output.name for output in wanted} <= outputs.OF_ANY_STAGE
                 stages = model.route.stages if any_stage else model.route.full_only
-                readings = await visit.each(images, partial(model.read, stages=stages))
+                readings = await context.map(images, partial(model.read, stages=stages))
         return outputs.respond(model, message, wanted, [model.counted(r) for r in readings])
 
     @post("/v2/repository/models/{name}/load", dependencies=NO_QUERY)
     async def load_model(name: Name, request: Request) -> dict[str, str]:
-        """As /reload. It takes no `config` and no files."""
+        """Reload the model, as /reload does. It takes no `config` and no files."""
         await refuse_any_body(service, request, "Change the bundle on disk, and then load it.")
-        await service.reload(service.model(name).card.name)
+        await reload_model(service, service.model(name).card.name)
         return {}
 
 

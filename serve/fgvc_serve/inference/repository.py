@@ -1,4 +1,4 @@
-"""The loaded models, in the one process that holds them: loading, warming and replacing each."""
+"""Loads, warms up and replaces the models, in the one process that runs them."""
 
 import asyncio
 import gc
@@ -15,7 +15,7 @@ from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError, VerificationError
 from fgvc_serve.errors import RequestError
 from fgvc_serve.inference.batching import Batcher
-from fgvc_serve.inference.model import Description, ModelCard
+from fgvc_serve.inference.model import ModelCard
 
 logger = logging.getLogger(__name__)
 
@@ -25,15 +25,15 @@ _SECONDS_TO_CLOSE = 2
 Loader = Callable[[], Classifier]
 
 
-class Hosted:
-    """A model that has answered once on each of its graphs."""
+class LoadedModel:
+    """A model's runtimes, which have each run once, and a batcher for each."""
 
     def __init__(self, name: str, load: Loader) -> None:
         with ExitStack() as opened:
             classifier = self._classifier = opened.enter_context(load())
-            seconds = _warm_up(classifier)
+            self.seconds_per_image = _warm_up(classifier)
             opened.pop_all()
-        self.description = Description(ModelCard.of(name, classifier), classifier.route, seconds)
+        self.card, self.route = ModelCard.of(name, classifier), classifier.route
         self.batchers = {graph: Batcher(runtime) for graph, runtime in classifier.runtimes.items()}
         logger.info("%s (%s): %s.", name, classifier.manifest.version, classifier)
 
@@ -43,26 +43,28 @@ class Hosted:
         self._classifier.close()
 
 
-class Host:
+class ModelRepository:
     def __init__(self, loaders: Mapping[str, Loader]) -> None:
         self._loaders = loaders
-        self.models = {name: Hosted(name, load) for name, load in loaders.items()}
-        # One change at a time, so that at most one model is in memory twice.
-        self._reloading = asyncio.Lock()
-        # Held while workers are told of models.
-        self.changing = asyncio.Lock()
+        self.models = {name: LoadedModel(name, load) for name, load in loaders.items()}
+        # One reload at a time, so that at most one model is in memory twice.
+        self._reload_lock = asyncio.Lock()
+        # Held while models are sent to workers, so that a new worker misses no reload.
+        self.switch_lock = asyncio.Lock()
 
-    async def reload(self, name: str, switch: Callable[[Hosted], Awaitable[None]]) -> None:
+    async def reload(self, name: str, switch: Callable[[LoadedModel], Awaitable[None]]) -> None:
         """`switch` sends new requests to the new model, and returns once the old one is idle."""
-        async with self._reloading:
+        async with self._reload_lock:
             try:
-                new = await asyncio.to_thread(Hosted, name, self._loaders[name])
+                new = await asyncio.to_thread(LoadedModel, name, self._loaders[name])
             except Exception as error:
                 expected = isinstance(error, FgvcError | OSError)
                 logger.error("%s was not reloaded. %s", name, error, exc_info=not expected)
-                detail = f"The model '{name}' stays as it was. {error}"
+                detail = (
+                    f"The model '{name}' was not reloaded, and the old one keeps serving. {error}"
+                )
                 raise RequestError(409, "reload_failed", detail) from error
-            async with self.changing:
+            async with self.switch_lock:
                 old, self.models[name] = self.models[name], new
                 await switch(new)
             # A model that hangs never closes.
