@@ -11,8 +11,8 @@ from PIL import Image
 
 import fgvc
 from tests.serve.helpers import wait_until
-from tests.serve.page.helpers import KEY, free_port, program, rows_in
-from tests.serve.page.proxy import location, nginx
+from tests.serve.http.page.helpers import KEY, free_port, program, rows_in
+from tests.serve.http.page.proxy import location, nginx
 from tests.support import encoded
 
 pytestmark = pytest.mark.slow

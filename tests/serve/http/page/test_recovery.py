@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import fgvc
 from tests.serve.helpers import connect
-from tests.serve.page.helpers import (
+from tests.serve.http.page.helpers import (
     KEY,
     button,
     cards,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.serve.page.helpers import (
+from tests.serve.http.page.helpers import (
     KEY,
     button,
     cards,
@@ -18,7 +18,7 @@ from tests.serve.page.helpers import (
     rows,
     visit,
 )
-from tests.serve.page.proxy import location, nginx
+from tests.serve.http.page.proxy import location, nginx
 from tests.support import encoded
 
 pytestmark = pytest.mark.slow

@@ -35,12 +35,12 @@ MIB = 2**20
 @contextmanager
 def steered(bundle, folder, *flags):
     (temporary := folder / "temporary").mkdir()
-    root = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+    root = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
     environment = {"STAND_IN": str(folder), "PYTHONPATH": root, "TMPDIR": str(temporary)}
     flags = "--runtime", "cpu", "--max-batch", 1, *flags
     with (
         running_server(
-            bundle.folder, *flags, module="tests.serve.stand_in", environment=environment
+            bundle.folder, *flags, module="tests.serve.processes.stand_in", environment=environment
         ) as server,
         connect(server, limits=httpx.Limits(keepalive_expiry=1)) as client,
         ThreadPoolExecutor(32) as pool,

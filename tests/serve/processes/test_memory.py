@@ -78,7 +78,7 @@ def test_the_defaults_fit_a_small_container(bundle_of, tmp_path, workers):
     with (
         running_server(
             *(bundle_of("dcl").folder, "--workers", workers),
-            module="tests.serve.contained",
+            module="tests.serve.processes.contained",
             environment={"GROUP": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)},
         ) as server,
         connect(server) as client,

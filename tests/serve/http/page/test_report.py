@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 import fgvc
 from fgvc_bench.evaluation.cli import eval_command
-from tests.serve.page.helpers import words_broken
+from tests.serve.http.page.helpers import words_broken
 from tests.support import photos_in, relabelled
 
 LABELS = ["Great_Crested_Flycatcher", "Northern Roughwinged Swallow", "<b>_Pelagic_Cormorant"]

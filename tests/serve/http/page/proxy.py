@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.serve.helpers import wait_until
-from tests.serve.page.helpers import free_port, program
+from tests.serve.http.page.helpers import free_port, program
 
-_DOCS = Path(__file__).parents[3] / "docs/page.md"
+_DOCS = Path(__file__).parents[4] / "docs/page.md"
 
 
 def location(port, prefix="birds"):

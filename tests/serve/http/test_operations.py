@@ -5,18 +5,13 @@ import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from typer.main import get_command
 
-from fgvc._support.command import application
 from fgvc_bench.harness.serving import running_server
-from fgvc_serve.cli import serve_command
 from tests.serve.helpers import connect, log_of, metric, wait_until
-from tests.support import command
 
 KEY = "s3cret-key"
 SITE = "https://birds.example"
@@ -67,11 +62,11 @@ def test_reloading_under_load_fails_no_request_and_leaks_no_file(rig, bundle_of,
                 seen.add(version(client, uploads[0]))
         return seen
 
-    before = open_files(rig.server)
+    bundles, before = [bundle_of("racnn"), bundle_of("dcl")], open_files(rig.server)
     with ThreadPoolExecutor(4) as pool:
         clients = [pool.submit(keep_asking) for _ in range(4)]
         try:
-            for bundle in map(bundle_of, ["racnn", "dcl"] * 2):
+            for bundle in bundles * 2:
                 rig.point_at(bundle.folder)
                 cards = rig.client.post("/reload?model=current").json()["models"]
                 assert cards[0]["version"] == bundle.manifest.version
@@ -173,18 +168,3 @@ def test_the_log_has_each_requests_id_and_nothing_of_its_upload(rig):
     expected = {"route": "/classify", "status": 415, "code": "not_an_image", "model": "current"}
     assert expected.items() <= line_of(named).items()
     assert not re.search(f"private|{KEY}", rig.server.log.read_text())
-
-
-@pytest.mark.parametrize(("host", "key"), [("0.0.0.0", None), ("", None), ("127.0.0.1", " ")])
-def test_it_does_not_start_off_loopback_without_a_key_or_with_an_empty_one(host, key, monkeypatch):
-    if key:
-        monkeypatch.setenv("FGVC_API_KEY", key)
-    result = command("serve", "never-opened", "--host", host)
-    assert result.returncode == 1
-    assert "FGVC_API_KEY" in result.stderr
-
-
-def test_the_docs_name_every_flag():
-    docs = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    flags = [p.opts[0] for p in get_command(application(serve_command)).params[1:]]
-    assert [flag for flag in flags if flag.removeprefix("--") not in docs] == []

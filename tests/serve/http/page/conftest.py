@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fgvc_bench.harness.serving import running_server
-from tests.serve.page.helpers import KEY, LABELS, PHONE, free_port, program
+from tests.serve.http.page.helpers import KEY, LABELS, PHONE, free_port, program
 from tests.support import photos_in, relabelled
 
 
