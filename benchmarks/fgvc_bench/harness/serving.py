@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from fgvc.errors import FgvcError
-from fgvc_serve.processes.server import READY
+from fgvc_serve.processes.listening import READY
 
 _SECONDS_TO_STOP = 30
 

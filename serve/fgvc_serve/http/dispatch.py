@@ -16,8 +16,8 @@ class DispatchMiddleware:
     """Calls the POST routes that have a `query` model itself, and leaves the others to FastAPI.
 
     FastAPI's router and dependency solver would add 10 to 20 % to the server's time for a small
-    photo. Such a route takes only `request` and `query`, and returns a `Response`. Its
-    `dependencies` are not run.
+    photo. Such a route takes only `request` and `query`, and returns a `Response`. One that has
+    dependencies is left to FastAPI, so that they run.
 
     FastAPI answers unexpected errors outside all middleware, where the response would get no
     request id and no CORS headers. So they are answered here, and raised again for the log.
@@ -30,6 +30,7 @@ class DispatchMiddleware:
             for route in routes
             if isinstance(route, APIRoute)
             and route.methods == {"POST"}
+            and not route.dependant.dependencies
             and (kind := get_type_hints(route.endpoint).get("query"))
         }
 

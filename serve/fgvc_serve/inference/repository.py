@@ -16,6 +16,9 @@ from fgvc.errors import FgvcError, VerificationError
 from fgvc_serve.errors import RequestError
 from fgvc_serve.inference.batching import Batcher
 from fgvc_serve.inference.model import ModelCard
+from fgvc_serve.inference.service import Service
+from fgvc_serve.metrics import exposition
+from fgvc_serve.settings import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +74,26 @@ class ModelRepository:
             await asyncio.wait([in_own_thread(old.close)], timeout=_SECONDS_TO_CLOSE)
             del old
             gc.collect()
+
+
+class LocalService(Service):
+    """The service of a process that runs the models itself."""
+
+    def __init__(self, repository: ModelRepository, limits: Limits, decoders: int) -> None:
+        super().__init__(limits, decoders)
+        self._repository = repository
+        for model in repository.models.values():
+            self.set_model(model.card, model.route, model.seconds_per_image, model.batchers)
+
+    async def reload(self, name: str) -> None:
+        await self._repository.reload(name, self._switch)
+
+    async def metrics(self) -> bytes:
+        return await asyncio.to_thread(exposition)
+
+    async def _switch(self, model: LoadedModel) -> None:
+        if old := self.set_model(model.card, model.route, model.seconds_per_image, model.batchers):
+            await old.until_idle()
 
 
 def _warm_up(classifier: Classifier) -> float:

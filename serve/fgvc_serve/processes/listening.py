@@ -1,6 +1,7 @@
 """Listening sockets, and uvicorn on them."""
 
 import asyncio
+import logging
 import signal
 import socket
 import sys
@@ -14,8 +15,11 @@ from fgvc.errors import FgvcError
 from fgvc_serve.http.app import create_app
 from fgvc_serve.http.connections import LimitedProtocol
 from fgvc_serve.inference.service import Service
-from fgvc_serve.settings import Access
+from fgvc_serve.settings import Access, Settings
 
+logger = logging.getLogger(__name__)
+
+READY = "Ready on"
 _BACKLOG = 2048
 # Longer than a load balancer's 60 s, so that it never reuses a connection as we close it.
 KEEP_ALIVE_SECONDS = 75
@@ -45,6 +49,12 @@ def bind(host: str, port: int, count: int) -> list[socket.socket]:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def announce(url: str, servers: str, settings: Settings) -> None:
+    key = ' -H "Authorization: Bearer $FGVC_API_KEY"' if settings.access.api_key else ""
+    logger.info("%s %s with %s. Open it in a browser, or try:", READY, url, servers)
+    logger.info("  curl%s -F file=@photo.jpg %s/classify", key, url)
 
 
 def create_server(service: Service, access: Access) -> uvicorn.Server:

@@ -17,12 +17,11 @@ from fgvc.classifier import Classifier
 from fgvc.errors import FgvcError
 from fgvc_serve.errors import RequestError, overloaded
 from fgvc_serve.http.app import create_app
-from fgvc_serve.inference.repository import ModelRepository
+from fgvc_serve.inference.repository import LocalService, ModelRepository
 from fgvc_serve.logs import start_logging
 from fgvc_serve.metrics import exposition, label_metrics
-from fgvc_serve.processes.listening import KEEP_ALIVE_SECONDS, bind, url_of
+from fgvc_serve.processes.listening import KEEP_ALIVE_SECONDS, announce, bind, url_of
 from fgvc_serve.processes.memory import fit_limits
-from fgvc_serve.processes.server import LocalService, announce
 from fgvc_serve.settings import Settings
 
 Loaders = Mapping[str, Callable[..., Classifier]]

@@ -1,7 +1,5 @@
 """Loading the models and serving them, in one process or several."""
 
-import asyncio
-import logging
 import os
 import sys
 import threading
@@ -12,41 +10,16 @@ from math import ceil
 
 from fgvc._support.machine import usable_cores
 from fgvc._support.memory import spare_memory
-from fgvc_serve.inference.repository import LoadedModel, Loader, ModelRepository
-from fgvc_serve.inference.service import Service
+from fgvc_serve.inference.repository import Loader, LocalService, ModelRepository
 from fgvc_serve.logs import start_logging
-from fgvc_serve.metrics import exposition
-from fgvc_serve.processes.listening import bind, create_server, run_loop, url_of
+from fgvc_serve.processes.listening import announce, bind, create_server, run_loop, url_of
 from fgvc_serve.processes.memory import fit_limits
 from fgvc_serve.processes.workers import Supervisor
-from fgvc_serve.settings import MIB, Limits, Settings
+from fgvc_serve.settings import MIB, Settings
 
-logger = logging.getLogger(__name__)
-
-READY = "Ready on"
 _SECONDS_TO_EXIT = 5
 # With less, a worker would have no room to decode a phone's photo as an ordinary image.
 _BYTES_PER_WORKER = 1024 * MIB
-
-
-class LocalService(Service):
-    """Serves HTTP in the same process that runs the models."""
-
-    def __init__(self, repository: ModelRepository, limits: Limits, decoders: int) -> None:
-        super().__init__(limits, decoders)
-        self._repository = repository
-        for model in repository.models.values():
-            self.set_model(model.card, model.route, model.seconds_per_image, model.batchers)
-
-    async def reload(self, name: str) -> None:
-        await self._repository.reload(name, self._switch)
-
-    async def metrics(self) -> bytes:
-        return await asyncio.to_thread(exposition)
-
-    async def _switch(self, model: LoadedModel) -> None:
-        if old := self.set_model(model.card, model.route, model.seconds_per_image, model.batchers):
-            await old.until_idle()
 
 
 def default_workers(repository: ModelRepository, spare: float) -> int:
@@ -54,12 +27,6 @@ def default_workers(repository: ModelRepository, spare: float) -> int:
     if all(model.card.device == "cpu" for model in repository.models.values()):
         return 1
     return max(1, min(16, usable_cores() - 2, int(spare / _BYTES_PER_WORKER)))
-
-
-def announce(url: str, servers: str, settings: Settings) -> None:
-    key = ' -H "Authorization: Bearer $FGVC_API_KEY"' if settings.access.api_key else ""
-    logger.info("%s %s with %s. Open it in a browser, or try:", READY, url, servers)
-    logger.info("  curl%s -F file=@photo.jpg %s/classify", key, url)
 
 
 def serve(

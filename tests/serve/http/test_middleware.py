@@ -1,13 +1,15 @@
 """The application in this process, with a real model."""
 
 from functools import partial
+from typing import Annotated
 
 import pytest
+from fastapi import Depends, Query, Request, Response
 from starlette.testclient import TestClient
 
 from fgvc_serve.http.app import create_app
-from fgvc_serve.inference.repository import ModelRepository
-from fgvc_serve.processes.server import LocalService
+from fgvc_serve.http.queries import ModelQuery
+from fgvc_serve.inference.repository import LocalService, ModelRepository
 from fgvc_serve.settings import Access, Limits
 from tests.serve.helpers import library
 
@@ -41,6 +43,18 @@ def test_middleware_added_to_the_app_sees_every_route_and_error(service, uploads
         ("/embed", 200),
         ("/models", 200),
     ]
+
+
+def test_an_added_routes_dependencies_run(service):
+    app, calls = create_app(service, Access()), []
+
+    @app.post("/added", dependencies=[Depends(lambda: calls.append("dependency"))])
+    async def added(request: Request, query: Annotated[ModelQuery, Query()]):
+        return Response(query.model)
+
+    with TestClient(app, "http://localhost") as client:
+        assert client.post("/added?model=dcl").text == "dcl"
+    assert calls == ["dependency"]
 
 
 @pytest.mark.parametrize("path", ["/classify", "/preview"])
