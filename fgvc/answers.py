@@ -11,10 +11,11 @@ from fgvc.bundle.calibration import Vector, is_unknown, probabilities, unit
 from fgvc.bundle.manifest import Manifest, Precision
 from fgvc.errors import FgvcError
 from fgvc.images import Picture
+from fgvc.images.framing import Box
 
 Row = Mapping[str, NDArray[np.float32]]
 StageName = Literal["small", "full"]
-Box = tuple[int, int, int, int]
+Corners = tuple[int, int, int, int]
 DEFAULT_TOP_K = 5
 
 
@@ -26,12 +27,12 @@ class Prediction(BaseModel):
 
 class Region(BaseModel):
     name: str
-    box: Box = Field(description="x1, y1, x2, y2 in the upright photo")
+    box: Corners = Field(description="x1, y1, x2, y2 in the upright photo")
 
 
 class Heatmap(BaseModel):
     grid: list[list[float]] = Field(description="Rows from the top, of 0 (least) to 1 (most)")
-    box: Box = Field(description="What the grid covers. A padded input reaches past the photo.")
+    box: Corners = Field(description="What the grid covers. A padded input reaches past the photo.")
 
 
 class Answer(BaseModel):
@@ -44,7 +45,9 @@ class Answer(BaseModel):
     familiarity: float | None = Field(None, description="The score behind it: unknown below 0")
     stage: StageName = Field(description="`small` where a cascade's first stage gave the answer")
     predictions: list[Prediction] = Field(description="The likeliest class first")
-    regions: list[Region] = Field(description="Where the method looked closer, if it does")
+    regions: list[Region] = Field(
+        description="Where the model looked closer: `zoom`, then the method's own regions"
+    )
     size: tuple[int, int] | None = Field(None, description="The upright photo's width and height")
     heatmap: Heatmap | None = Field(
         None, description="With `explain`: what spoke for the top class", exclude_if=lambda v: not v
@@ -59,15 +62,17 @@ class Answer(BaseModel):
         return self.predictions[0].probability
 
 
-class Reading(NamedTuple):
+class StageResult(NamedTuple):
     """What the stage that answered made of an image."""
 
     stage: StageName
     row: Row
-    picture: Picture
+    picture: Picture  # what that stage saw
+    zoomed: bool  # whether a glance chose it
     temperature: float
     familiarity: float | None
     variant: Precision
+    first: "StageResult | None" = None  # the first stage's, if that sent the photo on
 
     @property
     def unknown(self) -> bool | None:
@@ -87,27 +92,29 @@ def require_finite(logits: Vector) -> None:
         raise FgvcError("The model overflowed on this image. Load it with the variant fp32.")
 
 
-def answer(name: str, manifest: Manifest, reading: Reading, top_k: int, explain: bool) -> Answer:
+def answer(name: str, manifest: Manifest, result: StageResult, top_k: int, explain: bool) -> Answer:
     if top_k < 1:
         raise FgvcError(f"top_k must be at least 1, not {top_k}.")
-    stage, row, picture, _, familiarity, variant = reading
+    stage, row, picture, zoomed, _, familiarity, variant, _ = result
     ranked = np.argsort(-row["logits"], kind="stable")[:top_k]
-    chances = reading.probabilities[ranked]
+    chances = result.probabilities[ranked]
+    seen = picture.frame.box
+    regions = [("zoom", seen)] if zoomed else []
+    if stage == "full" and manifest.regions:
+        boxes = (seen.part(Box(*box)) for box in row["boxes"])
+        regions += zip(manifest.regions, boxes, strict=True)
     return Answer(
         model=name,
         version=manifest.version,
         variant=variant,
-        unknown=reading.unknown,
+        unknown=result.unknown,
         familiarity=familiarity,
         stage=stage,
         predictions=[
             Prediction(label=manifest.labels[index], index=index, probability=probability)
             for index, probability in zip(ranked.tolist(), chances.tolist(), strict=True)
         ],
-        regions=[
-            Region(name=region, box=_in_photo(row["boxes"][index], picture))
-            for index, region in enumerate(manifest.regions if stage == "full" else ())
-        ],
+        regions=[Region(name=name, box=_in_photo(box, picture)) for name, box in regions],
         size=(picture.width, picture.height),
         heatmap=_heatmap(row["heatmap"], picture) if explain and "heatmap" in row else None,
     )
@@ -115,13 +122,10 @@ def answer(name: str, manifest: Manifest, reading: Reading, top_k: int, explain:
 
 def _heatmap(values: NDArray[np.float32], picture: Picture) -> Heatmap:
     grid = (values.astype(np.float64) - values.min()) / max(float(np.ptp(values)), 1e-12)
-    x1, y1, x2, y2 = map(round, picture.frame[:4])
+    x1, y1, x2, y2 = map(round, picture.frame.box)
     return Heatmap(grid=grid.clip(0, 1).round(3).tolist(), box=(x1, y1, x2, y2))
 
 
-def _in_photo(box: NDArray[np.float32], picture: Picture) -> Box:
-    """From 0..1 over the network's input to the photo's pixels."""
-    left, top, right, bottom, _, _ = picture.frame
-    corners = box.reshape(2, 2) * (right - left, bottom - top) + (left, top)
-    x1, y1, x2, y2 = corners.clip(0, (picture.width, picture.height)).round().astype(int).flat
+def _in_photo(box: Box, picture: Picture) -> Corners:
+    x1, y1, x2, y2 = np.clip(box, 0, 2 * (picture.width, picture.height)).round().astype(int)
     return x1, y1, x2, y2

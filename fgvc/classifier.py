@@ -3,40 +3,55 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
-from itertools import chain
-from typing import Self, TypeGuard, TypeVar, overload
+from itertools import chain, islice
+from typing import Any, NamedTuple, Self, TypeGuard, TypeVar, cast, overload
 
 import numpy as np
 
 from fgvc._support.machine import usable_cores
 from fgvc._support.parallel import chunks, map_ahead
-from fgvc.answers import DEFAULT_TOP_K, Answer, Reading, answer
+from fgvc.answers import DEFAULT_TOP_K, Answer, Row, StageResult, answer
 from fgvc.bundle import Bundle
-from fgvc.bundle.calibration import Judge, Vector
+from fgvc.bundle.calibration import Calibrator, Vector
 from fgvc.bundle.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH
-from fgvc.cascade import Prepared, Route, Stage
+from fgvc.cascade import Call, Route, Step
 from fgvc.errors import BundleError, ImageError
 from fgvc.images.formats import ImageSource, too_large_for_memory
-from fgvc.runtimes import Runtime, open_runtime
-from fgvc.runtimes.base import RuntimeOptions, rows
+from fgvc.images.framing import Box
+from fgvc.runtimes.base import Runtime, RuntimeOptions, rows
+from fgvc.runtimes.selection import open_runtime
 
 T = TypeVar("T")
+
+
+class _Pending(NamedTuple):
+    image: ImageSource
+    step: Step
+
+
+class _Ready(NamedTuple):
+    image: ImageSource
+    call: Call
 
 
 class Classifier:
     """Made by `fgvc.load`. Threads may share one."""
 
     def __init__(
-        self, bundle: Bundle, runtime: str, variant: str, cascade: bool, options: RuntimeOptions
+        self,
+        bundle: Bundle,
+        runtime: str | Sequence[str],
+        variant: str,
+        cascade: bool,
+        options: RuntimeOptions,
     ) -> None:
         self.name = bundle.name
         self.manifest = bundle.manifest
-        self.cascade_threshold = self.manifest.cascade_threshold if cascade else None
+        self._cascade = cascade
         self.runtimes: dict[str, Runtime] = {}
         with ExitStack() as opened:
-            for graph in self.manifest.graphs:
-                if graph == SMALL_GRAPH and self.cascade_threshold is None:
+            for graph in sorted(self.manifest.graphs, key=lambda graph: graph != MAIN_GRAPH):
+                if graph == SMALL_GRAPH and not self._needs_first_stage:
                     continue
                 # A paired graph has no INT8, and one graph may bear bf16 where another does not.
                 has_it = any(v.name == variant for v in self.manifest.graphs[graph].variants)
@@ -44,8 +59,11 @@ class Classifier:
                 wanted = variant if has_it or graph == MAIN_GRAPH else instead
                 self.runtimes[graph] = open_runtime(bundle, graph, runtime, wanted, options)
                 opened.callback(self.runtimes[graph].close)
-            judges = {g: Judge.of(bundle, g, r.file.precision) for g, r in self.runtimes.items()}
-            self.route = Route(self.manifest, judges)
+            calibrators = {
+                graph: Calibrator.of(bundle, graph, runtime.file.precision)
+                for graph, runtime in self.runtimes.items()
+            }
+            self.route = Route(self.manifest, calibrators, self.cascade_threshold)
             self._opened = opened.pop_all()
 
     @property
@@ -54,36 +72,62 @@ class Classifier:
         return self.runtimes[MAIN_GRAPH]
 
     @property
+    def cascade_threshold(self) -> float | None:
+        return self.manifest.threshold(self.runtime.file.precision) if self._cascade else None
+
+    @property
+    def _needs_first_stage(self) -> bool:
+        return self.cascade_threshold is not None or self.manifest.glances
+
+    @property
     def labels(self) -> tuple[str, ...]:
         return self.manifest.labels
 
     @overload
-    def classify(self, images: ImageSource, top_k: int = ..., explain: bool = ...) -> Answer: ...  # type: ignore[overload-overlap]
+    def classify(  # type: ignore[overload-overlap]
+        self,
+        images: ImageSource,
+        top_k: int = ...,
+        explain: bool = ...,
+        box: Sequence[float] | None = ...,
+    ) -> Answer: ...
     @overload
     def classify(
-        self, images: Iterable[ImageSource], top_k: int = ..., explain: bool = ...
+        self,
+        images: Iterable[ImageSource],
+        top_k: int = ...,
+        explain: bool = ...,
+        box: Sequence[float] | None = ...,
     ) -> list[Answer]: ...
     def classify(
         self,
         images: ImageSource | Iterable[ImageSource],
         top_k: int = DEFAULT_TOP_K,
         explain: bool = False,
+        box: Sequence[float] | None = None,
     ) -> Answer | list[Answer]:
-        """Classify a path, encoded bytes, a PIL image or a uint8 RGB array, or a list of them."""
+        """Classify a path, encoded bytes, a PIL image or a uint8 RGB array, or a list of them.
+
+        `box` is x1, y1, x2, y2 in pixels of the upright image. Only that part is classified.
+        """
         if _are_several(images):
-            return list(map(_or_raise, self.classify_each(images, top_k, explain)))
-        reading = self._read_one(images, self.route.stages)
-        return answer(self.name, self.manifest, reading, top_k, explain)
+            return list(map(_or_raise, self.classify_each(images, top_k, explain, box)))
+        result = self._result(images, self.route, box)
+        return answer(self.name, self.manifest, result, top_k, explain)
 
     def classify_each(
-        self, images: Iterable[ImageSource], top_k: int = DEFAULT_TOP_K, explain: bool = False
+        self,
+        images: Iterable[ImageSource],
+        top_k: int = DEFAULT_TOP_K,
+        explain: bool = False,
+        box: Sequence[float] | None = None,
     ) -> Iterator[Answer | ImageError]:
         """In order and in flat memory. An image that cannot be read gives its error."""
-        for reading in self._read_each(images, self.route.stages):
-            if isinstance(reading, ImageError):
-                yield reading
+        for result in self.results(images, self.route, box):
+            if isinstance(result, ImageError):
+                yield result
             else:
-                yield answer(self.name, self.manifest, reading, top_k, explain)
+                yield answer(self.name, self.manifest, result, top_k, explain)
 
     def classify_pair(
         self,
@@ -95,15 +139,17 @@ class Classifier:
         """Classify two images, each in the light of the other. Needs a paired graph."""
         if PAIR_GRAPH not in self.runtimes:
             raise BundleError(no_pair_graph(self.name, self.manifest.method))
-        alone = [self._read_one(source, self.route.full_only) for source in (image, partner)]
+        alone = [self._result(source, self.route.full_only) for source in (image, partner)]
         (row,) = rows(self.runtimes[PAIR_GRAPH].run(*([r.picture.pixels] for r in alone)))
         return self.route.pair_answers(self.name, alone, row, top_k, explain)
 
-    def embed(self, images: ImageSource | Iterable[ImageSource]) -> Vector:
+    def embed(
+        self, images: ImageSource | Iterable[ImageSource], box: Sequence[float] | None = None
+    ) -> Vector:
         """A unit vector [D], or for a list [N,D]. Always the full model's, never a cascade's."""
         if not _are_several(images):
-            return self._read_one(images, self.route.full_only).embedding
-        vectors = [_or_raise(r).embedding for r in self._read_each(images, self.route.full_only)]
+            return self._result(images, self.route.full_only, box).embedding
+        vectors = [_or_raise(r).embedding for r in self.results(images, self.route.full_only, box)]
         width = self.manifest.graphs[MAIN_GRAPH].outputs["embedding"]
         return np.array(vectors, np.float32).reshape(-1, *width)
 
@@ -124,43 +170,55 @@ class Classifier:
         cascade = "" if self.cascade_threshold is None else ", as a cascade"
         return f"{len(self.labels)} classes, {self.runtime}{cascade}"
 
-    def _read_one(self, image: object, stages: Sequence[Stage]) -> Reading:
-        return _or_raise(self._read([self._prepare(image)], stages)[0])
-
-    def _read_each(
-        self, images: Iterable[ImageSource], stages: Sequence[Stage]
-    ) -> Iterator[Reading | ImageError]:
+    def results(
+        self, images: Iterable[ImageSource], route: Route, box: Sequence[float] | None = None
+    ) -> Iterator[StageResult | ImageError]:
+        """The graphs' outputs for each image, along this classifier's route or a variation."""
         # Several batches at a time, so that those which a first stage sends on still fill one.
-        size, calls = len(stages) ** 2 * self.runtime.max_batch, self.runtime.concurrency
-        cores = usable_cores()
-        photos = map_ahead(self._prepare, images, cores, max(2 * size, cores))
-        read = partial(self._read, stages=stages)
-        return chain.from_iterable(map_ahead(read, chunks(photos, size), calls, calls))
+        size = self.runtime.max_batch * (1 if route.threshold is None else 4)
+        cores, calls = usable_cores(), self.runtime.concurrency
+        part = None if box is None else Box.checked(box)
+        starts = (_Pending(image, route.start(image, part)) for image in images)
+        photos = map_ahead(_decoded, starts, cores, max(2 * size, cores))
+        return chain.from_iterable(map_ahead(self._finish, chunks(photos, size), calls, calls))
 
-    def _prepare(self, image: object) -> Prepared | ImageError:
-        try:
-            return self.route.prepare(image)  # type: ignore[arg-type]
-        except ImageError as error:
-            # Not the error itself, whose traceback would keep the image's pixels in memory.
-            return ImageError(error.message, error.code)
-        except MemoryError as error:
-            return too_large_for_memory(image, error)
+    def _result(self, image: Any, route: Route, box: Sequence[float] | None = None) -> StageResult:
+        start = route.start(image, None if box is None else Box.checked(box))
+        return _or_raise(self._finish([_decoded(_Pending(image, start))])[0])
 
-    def _read(
-        self, photos: Sequence[Prepared | ImageError], stages: Sequence[Stage]
-    ) -> list[Reading | ImageError]:
-        results: dict[int, Reading | ImageError] = {
-            index: photo for index, photo in enumerate(photos) if isinstance(photo, ImageError)
-        }
-        for stage in stages:
-            if rest := {i: _or_raise(p) for i, p in enumerate(photos) if i not in results}:
-                outputs = self.runtimes[stage.graph].run(
-                    [photo.inputs[stage.graph] for photo in rest.values()]
-                )
-                for (index, photo), row in zip(rest.items(), rows(outputs), strict=True):
-                    if reading := stage.read(row, photo.picture):
-                        results[index] = reading
-        return [results[index] for index in range(len(photos))]
+    def _finish(self, photos: Sequence[_Ready | ImageError]) -> list[StageResult | ImageError]:
+        """Each round runs one graph for all the photos that wait for it, the first stage first."""
+        states: dict[int, _Ready | StageResult | ImageError] = dict(enumerate(photos))
+        while ready := {i: state for i, state in states.items() if isinstance(state, _Ready)}:
+            graphs = {photo.call.graph for photo in ready.values()}
+            graph = SMALL_GRAPH if SMALL_GRAPH in graphs else MAIN_GRAPH
+            due = {i: photo for i, photo in ready.items() if photo.call.graph == graph}
+            pixels = [picture.pixels for _, call in due.values() for picture in call.pictures]
+            outputs, pending = rows(self.runtimes[graph].run(pixels)), {}
+            for index, (image, call) in due.items():
+                own: list[Row] = list(islice(outputs, len(call.pictures)))
+                if isinstance(following := call.then(own), StageResult):
+                    states[index] = following
+                else:
+                    pending[index] = _Pending(image, following)
+            states |= zip(pending, _all_decoded(list(pending.values())), strict=True)
+        return cast(list[StageResult | ImageError], list(states.values()))
+
+
+def _all_decoded(photos: Sequence[_Pending]) -> Iterable[_Ready | ImageError]:
+    if len(photos) < 2:  # Threads would take longer to start than one resize does.
+        return map(_decoded, photos)
+    return map_ahead(_decoded, photos, usable_cores(), len(photos))
+
+
+def _decoded(photo: _Pending) -> _Ready | ImageError:
+    try:
+        return _Ready(photo.image, photo.step(None))
+    except ImageError as error:
+        # Not the error itself, whose traceback would keep the image's pixels in memory.
+        return ImageError(error.message, error.code)
+    except MemoryError as error:
+        return too_large_for_memory(photo.image, error)
 
 
 def _are_several(images: object) -> TypeGuard[Iterable[ImageSource]]:
@@ -199,7 +257,8 @@ def load(
         runtime: `tensorrt`, `torch`, `cuda`, `openvino` or `cpu`. `auto` takes the fastest that
             starts on this machine and passes its check.
         variant: `fp32`, `bf16`, `fp16` or `int8`. `auto` takes the bundle's fastest.
-        cascade: Whether the bundle's first stage, if it has one, answers the easy photos.
+        cascade: Whether the bundle's first stage, if it has one, answers the easy photos. In a
+            bundle that zooms, it finds the subject either way.
         device: `cuda:N`, several as `cuda:0,1`, or `cpu`. `auto` is a GPU runtime's first GPU.
         max_batch: The most images that run at once: by default 32 on a GPU, and a few on the CPU.
         threads: The cores that a runtime on the CPU uses: by default, all.

@@ -6,7 +6,12 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 ImageFault = Literal[
-    "empty_image", "not_an_image", "broken_image", "too_many_pixels", "unreadable_file"
+    "empty_image",
+    "not_an_image",
+    "broken_image",
+    "too_many_pixels",
+    "unreadable_file",
+    "invalid_box",
 ]
 
 
@@ -53,6 +58,7 @@ def too_old(gpu: str, capability: tuple[int, int], oldest: tuple[int, int]) -> s
 def invalid_fields(error: "ValidationError") -> str:
     """Pydantic's findings on one line."""
     return "; ".join(
-        f"{'.'.join(map(str, problem['loc'])) or 'content'}: {problem['msg']}"
+        f"{'.'.join(map(str, problem['loc'])) or 'content'}: "
+        + problem["msg"].removeprefix("Value error, ")
         for problem in error.errors()
     )

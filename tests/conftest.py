@@ -70,6 +70,18 @@ def bundle_of(run_of, made_once):
 
 
 @pytest.fixture(scope="session")
+def zoom_bundle(birds, made_once):
+    """An RA-CNN, so its answers have regions of its own besides the zoom."""
+    changes = {"resize": "zoom"}
+    run = made_once(
+        "runs/racnn-zoom", lambda path: train(tiny_request("racnn", birds, path, changes=changes))
+    )
+    return Bundle.open(
+        made_once("models/racnn-zoom", lambda path: export(Run.open(run), path, Formats()))
+    )
+
+
+@pytest.fixture(scope="session")
 def learned_run(birds, made_once):
     """A baseline that tells the drawn birds apart."""
     changes = {"epochs": 25, "lr": 3e-3, "head_lr_factor": 1}

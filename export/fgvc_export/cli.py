@@ -26,7 +26,11 @@ def export_command(
     fp16: Annotated[bool, Option("--fp16", help="Also write an FP16 graph, for GPUs.")] = False,
     int8: Annotated[bool, Option("--int8", help="Also write an INT8 graph, for CPUs.")] = False,
     cascade: Annotated[
-        bool, Option("--cascade", help="Answer easy photos with the run's cheap first stage.")
+        bool,
+        Option(
+            "--cascade",
+            help="Answer easy photos with the run's first stage. A run that zooms always does.",
+        ),
     ] = False,
     max_drop: Annotated[
         float | None,

@@ -1,10 +1,10 @@
 """From a run to a bundle."""
 
+import hashlib
 import logging
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from torch import nn
 
 from fgvc._support.files import sha256
@@ -18,25 +18,25 @@ from fgvc.bundle.manifest import (
     Manifest,
     Variant,
 )
-from fgvc.cascade import shrink
 from fgvc.errors import BundleError
-from fgvc.runtimes import require_runtime
+from fgvc.runtimes import RUNTIMES
 from fgvc.runtimes.base import RuntimeOptions
-from fgvc_export.checks.budget import judged
+from fgvc.runtimes.selection import require_runtime
+from fgvc_export.checks.budget import within_budget
 from fgvc_export.checks.calibration import calibrated, with_new_variants_calibrated
-from fgvc_export.checks.verification import reference_for, verify_graph, verify_on_openvino
+from fgvc_export.checks.verification import reference_for, verify_graph, verify_on_cpus
 from fgvc_export.graph.int8 import write_int8
 from fgvc_export.graph.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.graph.writers import example_inputs, trace, write_onnx
-from fgvc_export.heldout import HeldOut, held_out_views
+from fgvc_export.heldout import HeldOut, Views, first_stage_photos
 from fgvc_export.planning import Formats, Plan, plan_export
 from fgvc_export.staging import copy_sound_files, earlier_export, finish, staged
 from fgvc_export.trained_on import write_trained_on
-from fgvc_train.first_stage import load_first_stage
+from fgvc_train.first_stage import first_stage_weights, load_first_stage
 from fgvc_train.methods.base import Method
 from fgvc_train.run import Run
 
-__all__ = ["Formats", "dropped_parts", "export"]
+__all__ = ["Formats", "dropped_parts", "export", "weights_hash"]
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +54,9 @@ class _Source(NamedTuple):
 def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> Bundle:
     """Write a verified bundle to `out` or add to the one there, or raise and leave it as it was."""
     model = run.load_model()
-    if formats.tensorrt:
-        require_runtime("tensorrt", RuntimeOptions())
+    for name in formats.runtimes:
+        if RUNTIMES[name].builds_engine:
+            require_runtime(name, RuntimeOptions())
     dropped = dropped_parts(model)
     described = [f"{part.name} ({part.weights:,} weights)" for part in dropped]
     logger.info("Dropped, as only training needs them: %s.", ", ".join(described) or "nothing")
@@ -63,7 +64,7 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
     blank = Manifest.model_construct(
         method=run.config.method,
         backbone=run.config.backbone,
-        weights_sha256=sha256(run.weights_file),
+        weights_sha256=weights_hash(run),
         imported_from=run.config.imported_from,
         labels=run.config.labels,
         regions=model.regions,
@@ -87,13 +88,21 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
         manifest = bundle.manifest
         if plan.calibrates:
             manifest = calibrated(bundle, plan.held_out, run.photos())
-        elif plan.judges:  # Only then is there a new graph or a new INT8 file.
+        elif plan.checks_budget:  # Only then is there a new graph or a new INT8 file.
             manifest = with_new_variants_calibrated(bundle, plan.held_out, run.photos())
-        if plan.judges:
-            views = held_out_views(run.config, plan.held_out.photos)
-            manifest = judged(Bundle(folder, manifest), views, plan.max_drop)
+        if plan.checks_budget:
+            views = Views(plan.held_out.photos, run.config)
+            manifest = within_budget(Bundle(folder, manifest), views, plan.max_drop)
         finish(folder, out, manifest)
     return Bundle.open(out)
+
+
+def weights_hash(run: Run) -> str:
+    """A glance chooses what the full model sees, so its weights are part of the model's."""
+    own = sha256(run.weights_file)
+    if not run.config.glances:
+        return own
+    return hashlib.sha256((own + sha256(first_stage_weights(run))).encode()).hexdigest()
 
 
 def dropped_parts(model: Method) -> tuple[DroppedPart, ...]:
@@ -114,8 +123,8 @@ def _with_graphs(bundle: Bundle, run: Run, model: Method, plan: Plan) -> Bundle:
         sources[PAIR_GRAPH] = _Source(model, paired, held_out, ("image", "partner"))
     if SMALL_GRAPH in plan.variants:
         small = load_first_stage(run, model)
-        pixels = np.stack([shrink(photo, small.backbone.size) for photo in held_out.pixels])
-        sources[SMALL_GRAPH] = _Source(small, small.deploy(), held_out._replace(pixels=pixels))
+        photos = first_stage_photos(held_out, run.config, small.backbone.size)
+        sources[SMALL_GRAPH] = _Source(small, small.deploy(), photos)
 
     folder, earlier = bundle.folder, bundle.manifest
     graphs, files = dict(earlier.graphs), dict(earlier.files)
@@ -127,13 +136,11 @@ def _with_graphs(bundle: Bundle, run: Run, model: Method, plan: Plan) -> Bundle:
     bundle = Bundle(folder, earlier.model_copy(update={"graphs": graphs, "files": files}))
     for name, source in sources.items():
         reference = reference_for(source.model, name, source.photos)
-        records = verify_graph(
-            bundle, name, reference, plan.written, formats.tensorrt, formats.torch
-        )
+        records = verify_graph(bundle, name, reference, plan.written, formats.runtimes)
         bundle = Bundle(folder, bundle.manifest.with_records(records))
         # In an earlier graph, bf16 would change the answers of those who asked for nothing.
         if name not in earlier.graphs:
-            bundle = verify_on_openvino(bundle, name, reference)
+            bundle = verify_on_cpus(bundle, name, reference)
     return bundle
 
 
@@ -146,13 +153,18 @@ def _write_graph(folder: Path, source: _Source, new: list[Variant], listed: list
     int8_paths = {}
     for variant in new:
         logger.info("Writing %s", variant.file)
-        if variant.name == "int8":
-            int8_paths["tensorrt" if "tensorrt" in variant.runtimes else "cpu"] = (
-                folder / variant.file
-            )
+        if variant.name == "int8" and (form := RUNTIMES[variant.runtimes[0]].int8_form):
+            int8_paths[form] = folder / variant.file
         else:
             module = in_fp16(fp32) if variant.name == "fp16" else fp32
             write_onnx(trace(module, example), source.inputs, list(outputs), folder / variant.file)
     if int8_paths:
         write_int8(fp32, list(outputs), photos, int8_paths)
-    return Graph(inputs=source.inputs, outputs=outputs, variants=tuple(listed), size=size)
+    return Graph(
+        inputs=source.inputs,
+        outputs=outputs,
+        variants=tuple(listed),
+        size=size,
+        zooms=source.model.zooms,
+        choices=dict(source.model.choices),
+    )

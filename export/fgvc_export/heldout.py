@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +13,14 @@ from numpy.typing import NDArray
 from fgvc._support.files import sha256
 from fgvc._support.progress import progress_bar
 from fgvc.bundle.probes import probe_images
+from fgvc.cascade import shrink
 from fgvc.images import decode
 from fgvc.images.colour import Pixels
+from fgvc.images.formats import ImageSource
+from fgvc.images.framing import Frame
 from fgvc_train.config import RunConfig
-from fgvc_train.data import PhotoSet, find_photos
-from fgvc_train.data.augment import random_view
+from fgvc_train.data import Photo, PhotoSet, find_photos
+from fgvc_train.data.augment import glance_frame, random_crop
 from fgvc_train.data.photos import class_numbers
 from fgvc_train.data.screening import screen
 from fgvc_train.errors import DataError
@@ -23,6 +28,8 @@ from fgvc_train.errors import DataError
 MOST_PHOTOS = 256
 MOST_VIEWS = 1024
 _VIEWS_EACH = 6
+# A view's longer side, in sides of the input: enough to zoom in on a far subject.
+_VIEW_SIDES = 8
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 4, 8
 _GENERATED = 16
 
@@ -44,7 +51,12 @@ def held_out_photos(
     photos = _find(config, own, found, required)
     if not (first := photos.photos[:MOST_PHOTOS]):
         return HeldOut(probe_images(_GENERATED, config.size, config.size), None, photos)
-    pixels = [decode(photos.source(photo), config.preprocessing.frame).pixels for photo in first]
+    pixels = [
+        decode(
+            photos.source(photo), partial(config.preprocessing.frame, subject=photo.subject)
+        ).pixels
+        for photo in first
+    ]
     labels = class_numbers(first, config.labels)
     is_learnt = config.imported_from and found and found.split("test") and not found.split("val")
     return HeldOut(np.stack(pixels), np.array(labels), photos, not is_learnt)
@@ -65,16 +77,48 @@ def example_photos(own: PhotoSet, moved_to: Path) -> PhotoSet:
     return own.holding([])
 
 
-def held_out_views(config: RunConfig, photos: PhotoSet) -> Iterator[tuple[Pixels, int]]:
-    """Each photo as it is served and in some random training views, with its label."""
-    photos = photos.spread(MOST_VIEWS)
-    count, random = min(MOST_VIEWS // len(photos.photos), _VIEWS_EACH), np.random.default_rng(0)
-    with progress_bar() as bar:
-        for photo in bar.track(photos.photos, description="Judging accuracy"):
-            source = photos.source(photo)
-            views = [decode(source, config.preprocessing.frame).pixels]
-            views += [random_view(source, config, random).pixels for _ in range(count - 1)]
-            yield np.stack(views), config.labels.index(photo.label)
+@dataclass(frozen=True)
+class Views:
+    """Each held-out photo as it is, and then in some random crops that might be photos too."""
+
+    photos: PhotoSet
+    config: RunConfig
+
+    @property
+    def each(self) -> int:
+        return min(MOST_VIEWS // len(self._chosen), _VIEWS_EACH)
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return np.array(class_numbers(self._chosen, self.config.labels))
+
+    def images(self) -> Iterator[ImageSource]:
+        """The same ones on every call."""
+        random = np.random.default_rng(0)
+        whole = partial(Frame.whole, longest_side=_VIEW_SIDES * self.config.size)
+        with progress_bar() as bar:
+            for photo in bar.track(self._chosen, description="Measuring accuracy"):
+                yield (source := self.photos.source(photo))
+                if self.each > 1:
+                    pixels = decode(source, whole).pixels
+                    for _ in range(self.each - 1):
+                        yield random_crop(pixels, self.config.recipe.flip, random)
+
+    @cached_property
+    def _chosen(self) -> tuple[Photo, ...]:
+        return self.photos.spread(MOST_VIEWS).photos
+
+
+def first_stage_photos(held_out: HeldOut, config: RunConfig, size: int) -> HeldOut:
+    """As a first stage of that size is given them."""
+    if not config.glances or held_out.labels is None:
+        return held_out._replace(pixels=np.stack([shrink(p, size) for p in held_out.pixels]))
+    photos = held_out.photos
+    pixels = [
+        decode(photos.source(photo), partial(glance_frame, photo.subject, size)).pixels
+        for photo in photos.photos[:MOST_PHOTOS]
+    ]
+    return held_out._replace(pixels=np.stack(pixels))
 
 
 def _find(config: RunConfig, own: PhotoSet, found: PhotoSet | None, required: bool) -> PhotoSet:

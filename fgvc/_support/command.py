@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from fgvc.errors import FgvcError, install_command
+from fgvc.runtimes import RUNTIMES
 
 _PACKAGES = ("fgvc", "fgvc_train", "fgvc_export", "fgvc_serve", "fgvc_bench")
 
 # The options of every command that loads a bundle.
 RuntimeName = Annotated[
-    str, typer.Option(help="The inference engine: auto, tensorrt, torch, cuda, openvino or cpu.")
+    str, typer.Option(help=f"The inference engine: auto, {', '.join(RUNTIMES)}.")
 ]
 Variant = Annotated[str, typer.Option(help="The precision: auto, fp32, bf16, fp16 or int8.")]
 Cascade = Annotated[

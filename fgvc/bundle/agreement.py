@@ -4,11 +4,12 @@ A graph may zoom in on its `boxes`. Rounding moves those by a fraction of a pixe
 magnifies that. So where an image's outputs differ, the reference is run again at the candidate's
 own regions. The regions must still agree, and so must all that follows them.
 
-A graph may also choose among candidates, as in a search. It then gives its choices as `<thing>s`,
-and their lead over the runner-up as `<thing>_margin`. In a near tie, either choice is right.
+A graph may also choose among candidates, as in a search. Its `Graph.choices` then name the outputs
+that hold each choice and its lead over the runner-up. In a near tie, either choice is right.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from fgvc.bundle.manifest import Precision
 from fgvc.errors import VerificationError
 
 Outputs = Mapping[str, NDArray[np.float32]]
+Choices = Mapping[str, str]
 # An image's row, and the candidate's outputs for it as a batch of one -> the reference's at those
 # regions. Its `boxes` and `poses` stay those that it would have chosen itself.
 Rerun = Callable[[int, Outputs], Outputs]
@@ -25,7 +27,6 @@ Rerun = Callable[[int, Outputs], Outputs]
 # times below these; a wrong weight, operator or channel order lands far above.
 TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.1, "int8": 0.3}
 NEAR_TIE = 1e-3
-_MARGIN = "_margin"
 
 
 def require_agreement(
@@ -34,6 +35,7 @@ def require_agreement(
     precision: Precision,
     complaint: str,
     rerun: Rerun | None = None,
+    choices: Choices = MappingProxyType({}),
 ) -> None:
     """Raise `complaint`, its `{}` filled with the finding, unless every output is close.
 
@@ -48,19 +50,23 @@ def require_agreement(
             raise refusal(f"'{name}' has shape {list(shape)}, not {list(expected.shape)}")
         if not np.isfinite(candidate[name]).all():
             raise refusal(f"'{name}' holds NaN or infinity")
-    allowed = {n: TOLERANCE[precision] * _magnitude(n, values) for n, values in reference.items()}
+    allowed = {
+        name: TOLERANCE[precision] * _magnitude(name, values, choices)
+        for name, values in reference.items()
+    }
 
     def excesses(expected: Outputs, actual: Outputs) -> dict[str, float]:
-        errors = {name: float(np.abs(actual[name] - expected[name]).max()) for name in expected}
+        errors = {name: _error(name, actual[name] - expected[name]) for name in expected}
         return {name: error for name, error in errors.items() if not error <= allowed[name]}
 
-    ties, decided = _near_ties(reference), decided_rows(reference)
+    ties, decided = _near_ties(reference, choices), decided_rows(reference, choices)
     for row in range(len(ties)):
         expected_row, actual = (
             {name: values[row : row + 1] for name, values in outputs.items()}
             for outputs in (reference, candidate)
         )
-        names = _comparable(expected_row, actual, ties[row], decided[row] or rerun is not None)
+        whole = decided[row] or rerun is not None
+        names = _comparable(expected_row, actual, choices, ties[row], whole)
         found = excesses({name: expected_row[name] for name in names}, actual)
         if found and rerun:
             # A heat map is of the whole image, and belongs to the top class of its own run.
@@ -70,39 +76,34 @@ def require_agreement(
             raise refusal(f"'{name}' is off by {error:.3g}, where {allowed[name]:.3g} is allowed")
 
 
-def makes_choices(outputs: Iterable[str]) -> bool:
-    return any(name.endswith(_MARGIN) for name in outputs)
-
-
-def decided_rows(reference: Outputs) -> NDArray[np.bool_]:
+def decided_rows(reference: Outputs, choices: Choices) -> NDArray[np.bool_]:
     """The images with no near tie. If there is none, all: comparing nothing would pass anything."""
-    rows = ~_near_ties(reference)
+    rows = ~_near_ties(reference, choices)
     return rows if rows.any() else ~rows
 
 
-def agreeing_share(reference: Outputs, candidate: Outputs, name: str) -> float | None:
-    """Of the choices [N,...,values] in the output `name`, if there is one. Near ties count."""
-    if name not in reference or name not in candidate:
-        return None
-    error = np.abs(candidate[name] - reference[name]).max(-1)
-    return float((error <= TOLERANCE["fp32"]).mean())
+def agreeing_share(reference: Outputs, candidate: Outputs, choices: Choices) -> float | None:
+    """Of the choices [N,...,values], if the graph makes any. Near ties count."""
+    errors = [np.abs(candidate[name] - reference[name]).max(-1).ravel() for name in choices]
+    return float((np.concatenate(errors) <= TOLERANCE["fp32"]).mean()) if errors else None
 
 
-def _near_ties(reference: Outputs) -> NDArray[np.bool_]:
+def _near_ties(reference: Outputs, choices: Choices) -> NDArray[np.bool_]:
     rows = np.zeros(len(reference["logits"]), dtype=bool)
-    for name, margins in reference.items():
-        if name.endswith(_MARGIN):
-            rows |= (np.abs(margins) <= NEAR_TIE).reshape(len(rows), -1).any(1)
+    for lead in choices.values():
+        rows |= (np.abs(reference[lead]) <= NEAR_TIE).reshape(len(rows), -1).any(1)
     return rows
 
 
-def _comparable(reference: Outputs, candidate: Outputs, tied: bool, whole: bool) -> list[str]:
+def _comparable(
+    reference: Outputs, candidate: Outputs, choices: Choices, tied: bool, whole: bool
+) -> list[str]:
     """Which of one image's outputs must agree. `whole` includes those that follow a choice."""
 
     def counts(name: str) -> bool:
-        if name.endswith(_MARGIN):  # Whoever wins a near tie, the lead stays small.
+        if name in choices.values():  # Whoever wins a near tie, the lead stays small.
             return True
-        if name.removesuffix("s") + _MARGIN in reference:
+        if name in choices:
             return not tied
         if name == "heatmap":  # It belongs to the top class, which rounding may change.
             return whole and bool(reference["logits"].argmax() == candidate["logits"].argmax())
@@ -111,12 +112,17 @@ def _comparable(reference: Outputs, candidate: Outputs, tied: bool, whole: bool)
     return list(filter(counts, reference))
 
 
-def _magnitude(name: str, values: NDArray[np.float32]) -> float:
+def _error(name: str, differences: NDArray[np.float32]) -> float:
+    # A box is made from many cells of the subject's map, so one cell's rounding does not matter.
+    return float(np.abs(differences).mean() if name == "subject" else np.abs(differences).max())
+
+
+def _magnitude(name: str, values: NDArray[np.float32], choices: Choices) -> float:
     if name.endswith("logits"):
         # An offset common to all classes changes no probability, so it must not widen the limit.
         # Below 1, errors within the tolerance barely move a probability either.
         return max(float(np.ptp(values, axis=1).max()) / 2, 1.0)
-    if name.endswith(_MARGIN):
+    if name in choices.values():
         # A difference of two scores carries their rounding, however small it is itself.
         return max(float(np.abs(values).max()), 1.0)
     return float(np.abs(values).max())

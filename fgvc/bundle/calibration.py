@@ -53,7 +53,7 @@ def is_unknown(margin: float | None) -> bool | None:
     return None if margin is None else margin < 0
 
 
-class Judge(NamedTuple):
+class Calibrator(NamedTuple):
     """For one graph in one precision. That of an uncalibrated bundle changes and says nothing."""
 
     temperature: float = 1.0
@@ -62,7 +62,7 @@ class Judge(NamedTuple):
     variant: Precision = "fp32"
 
     @classmethod
-    def of(cls, bundle: Bundle, graph: str, precision: Precision) -> "Judge":
+    def of(cls, bundle: Bundle, graph: str, precision: Precision) -> "Calibrator":
         found = bundle.manifest.calibration(graph, precision)
         if found is None or found.familiarity is None:
             return cls(found.temperature if found else 1.0, variant=precision)

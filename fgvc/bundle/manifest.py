@@ -19,6 +19,9 @@ SMALL_GRAPH = "small"
 CASCADE = "cascade"
 
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
+# How a graph cuts regions from its own input: each of its `boxes` from the one before, or all of
+# its `poses` from the input.
+Zooms = Literal["nested", "posed"]
 
 
 def _bare(name: str) -> str:
@@ -54,6 +57,9 @@ class Graph(Record):
     outputs: dict[str, tuple[int, ...]]
     variants: tuple[Variant, ...]
     size: int = Field(ge=1)  # S
+    zooms: Zooms | None = None
+    # An output that is chosen among candidates -> the output with its lead over the runner-up.
+    choices: dict[str, str] = Field(default_factory=dict)
 
 
 class Difference(Record):
@@ -112,7 +118,7 @@ class DroppedPart(Record):
 
 
 class Manifest(Record):
-    format_version: int = 4
+    format_version: int = 5
     method: str
     backbone: str
     weights_sha256: str
@@ -125,6 +131,8 @@ class Manifest(Record):
     files: dict[FileName, str]
     # The small graph answers where its top logit leads the next by more than this.
     cascade_threshold: float | None = None
+    # The same in INT8, which has less of the budget left.
+    int8_threshold: float | None = None
     # The points of top-1 accuracy that INT8 and the cascade were allowed to cost together.
     max_drop: float | None = None
     dropped: tuple[DroppedPart, ...] = ()
@@ -139,8 +147,20 @@ class Manifest(Record):
     @model_validator(mode="before")
     @classmethod
     def _upgraded(cls, fields: Any) -> Any:
-        """Up to format 3, float files named their runtimes, and torch had a pickle of its own."""
-        if fields.get("format_version", 4) < 4:
+        """Up to format 3, float files named their runtimes, and torch had a pickle of its own.
+
+        Up to format 4, zooms and choices showed only in the outputs' names, and INT8 shared the
+        cascade's threshold.
+        """
+        version = fields.get("format_version", 5)
+        if version < 5:
+            fields["int8_threshold"] = fields.get("cascade_threshold")
+            for graph in fields["graphs"].values():
+                if "poses" in graph["outputs"]:
+                    graph |= {"zooms": "posed", "choices": {"poses": "pose_margin"}}
+                elif "boxes" in graph["outputs"]:
+                    graph["zooms"] = "nested"
+        if version < 4:
             for graph in fields["graphs"].values():
                 graph["variants"] = [
                     variant if variant["name"] == "int8" else variant | {"runtimes": ()}
@@ -156,11 +176,16 @@ class Manifest(Record):
         main = self.graphs.get(MAIN_GRAPH)
         if main is None or main.outputs.get("logits") != (len(self.labels),):
             raise ValueError(f"the graph '{MAIN_GRAPH}' must give one logit per label")
-        if self.cascade_threshold is not None and SMALL_GRAPH not in self.graphs:
+        small = self.graphs.get(SMALL_GRAPH)
+        if {self.cascade_threshold, self.int8_threshold} != {None} and small is None:
             raise ValueError(f"a cascade needs the graph '{SMALL_GRAPH}'")
+        if self.glances and (small is None or "subject" not in small.outputs):
+            raise ValueError(f"a zoom needs the output 'subject' of the graph '{SMALL_GRAPH}'")
         for graph in self.graphs.values():
             if unhashed := {variant.file for variant in graph.variants} - set(self.files):
                 raise ValueError(f"{', '.join(sorted(unhashed))} has no hash")
+            if absent := {*graph.choices, *graph.choices.values()} - graph.outputs.keys():
+                raise ValueError(f"the choice {', '.join(sorted(absent))} is no output")
         return self
 
     def with_variants(self, graph: str, variants: Iterable[Variant]) -> Self:
@@ -172,10 +197,22 @@ class Manifest(Record):
         latest = {(r.graph, r.variant, r.runtime): r for r in (*self.verifications, *records)}
         return self.model_copy(update={"verifications": tuple(latest.values())})
 
+    def with_threshold(self, threshold: float | None) -> Self:
+        """In every precision."""
+        return self.model_copy(update={"cascade_threshold": threshold, "int8_threshold": threshold})
+
+    def threshold(self, precision: Precision) -> float | None:
+        return self.int8_threshold if precision == "int8" else self.cascade_threshold
+
     def calibration(self, graph: str, precision: str) -> Calibration | None:
         """FP16 and bf16 share FP32's."""
         key = graph, "int8" if precision == "int8" else "fp32"
         return next((c for c in self.calibrations if (c.graph, c.variant) == key), None)
+
+    @property
+    def glances(self) -> bool:
+        """Whether the small graph looks at the whole photo first, to find the subject."""
+        return self.preprocessing.resize == "zoom"
 
     @property
     def detects_unknown(self) -> bool:

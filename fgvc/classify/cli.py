@@ -42,6 +42,13 @@ def classify_command(
     overlays: Annotated[
         Path | None, Option(help="Save a copy of each photo with its heat map in this folder.")
     ] = None,
+    box: Annotated[
+        str | None,
+        Option(
+            metavar="X1,Y1,X2,Y2",
+            help="Look only at this part of each photo, given in pixels of the upright photo.",
+        ),
+    ] = None,
     runtime: RuntimeName = "auto",
     variant: Variant = "auto",
     cascade: Cascade = True,
@@ -64,15 +71,19 @@ def classify_command(
         raise FgvcError("With --ray, use --gpus in place of --device.")
     from fgvc._support.progress import progress_bar
     from fgvc.bundle import Bundle
+    from fgvc.bundle.manifest import SMALL_GRAPH
     from fgvc.classify.inputs import find_files
     from fgvc.classify.job import Job
     from fgvc.classify.output import ResultFile, TerminalTable
+    from fgvc.images.framing import Box
 
-    manifest, job = Bundle.open(bundle).manifest, Job(top_k, overlays)
+    job = Job(top_k, overlays, None if box is None else Box.checked(box))
+    manifest = Bundle.open(bundle).manifest
     files = partial(find_files, paths, [path for path in (out, overlays) if path])
     if not (total := sum(1 for _ in files())):
         raise FgvcError(f"There are no files in {paths[0]}. Name photos, or folders of them.")
-    file = ResultFile(out, job, manifest.version, resume) if out else None
+    cascade_off = not cascade and SMALL_GRAPH in manifest.graphs
+    file = ResultFile(out, job, manifest.version, resume, cascade_off) if out else None
     load = partial(
         fgvc.load,
         bundle.absolute() if ray else bundle,
@@ -109,13 +120,13 @@ def classify_command(
             raise
     print(_summary(counts, existing, out), file=sys.stdout if out else sys.stderr)
     if not counts["classified"] and not existing:
-        raise FgvcError("No photo could be read.")
+        raise FgvcError("No photo could be classified. Each row says why.")
 
 
 def _summary(counts: Counter[str], existing: int, out: Path | None) -> str:
     parts = [
         f"Classified {counts['classified']:,} photo(s), with {counts['unknown']:,} marked unknown.",
-        counts["failed"] and f"{counts['failed']:,} could not be read; their rows say why.",
+        counts["failed"] and f"{counts['failed']:,} got no answer; their rows say why.",
         counts["skipped"] and f"Skipped {counts['skipped']:,} file(s) that are not images.",
         existing and f"Kept {existing:,} existing row(s).",
         out and f"The results are in {out}.",

@@ -14,6 +14,7 @@ from fgvc.classify.inputs import InputFile
 from fgvc.classify.overlays import write_overlay
 from fgvc.errors import FgvcError, ImageError
 from fgvc.images.formats import too_large_for_memory
+from fgvc.images.framing import Box
 
 
 class Result(NamedTuple):
@@ -26,12 +27,13 @@ class Result(NamedTuple):
 class Job(NamedTuple):
     top_k: int
     overlays: Path | None = None
+    box: Box | None = None
 
     def run(self, classifier: Classifier, files: Iterable[InputFile]) -> Iterator[Result]:
         """One result for each file, in order."""
         files, ahead = tee(files)
         paths = (b"" if file.problem else file.path for file in ahead)
-        answers = classifier.classify_each(paths, self.top_k, self.overlays is not None)
+        answers = classifier.classify_each(paths, self.top_k, self.overlays is not None, self.box)
         outcomes = zip(files, answers, strict=True)
         if self.overlays is None:
             return map(self._result, outcomes)
@@ -44,7 +46,7 @@ class Job(NamedTuple):
         if self.overlays is None:
             return Result(printable(file.path), answer)
         try:
-            overlay = write_overlay(Path(file.path), answer, self.overlays)
+            overlay = write_overlay(Path(file.path), answer, self.box, self.overlays)
         except ImageError as error:  # It has changed or gone since.
             return _failure(file, error)
         except MemoryError as error:

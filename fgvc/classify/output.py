@@ -25,7 +25,9 @@ _WIDEST_LABEL = 40
 class ResultFile:
     """Written row by row, so that a job that was stopped can be resumed."""
 
-    def __init__(self, path: Path, job: Job, version: str, resume: bool) -> None:
+    def __init__(
+        self, path: Path, job: Job, version: str, resume: bool, cascade_off: bool = False
+    ) -> None:
         if path.suffix.lower() not in (".csv", ".jsonl"):
             raise FgvcError(f"--out must end in .csv or .jsonl, but it is {path}.")
         if path.exists() and not resume:
@@ -33,8 +35,14 @@ class ResultFile:
         if path.exists() and not path.is_file():
             raise FgvcError(f"{path} is not a file. Choose another --out.")
         self._path, self._is_csv = path, path.suffix.lower() == ".csv"
-        # The columns that identify the model, which must be the same in every row.
-        self._source = {"version": version}
+        # The columns that say how a row was made, which must be the same in every row.
+        self._source: dict[str, Any] = {"version": version}
+        if job.box:
+            edges = [int(edge) if edge == int(edge) else edge for edge in job.box]
+            # Without the brackets, a spreadsheet would take 100,200,300,400 for one number.
+            self._source["box"] = json.dumps(edges) if self._is_csv else edges
+        if cascade_off:
+            self._source["cascade"] = "off"
         self._columns = [*_FIRST_COLUMNS]
         for rank in range(2, job.top_k + 1):
             self._columns += [f"label_{rank}", f"probability_{rank}"]
@@ -74,6 +82,11 @@ class ResultFile:
                 f"{self._path} has answers from the {kept} variant, but this job uses "
                 f"{answer.variant}. Add --variant {kept}, or choose another --out."
             )
+        if answer and self._top_k not in (None, len(answer.predictions)):
+            raise FgvcError(
+                f"{self._path} was written with a different --top-k. Add --top-k {self._top_k}, or "
+                "choose another --out."
+            )
         row: dict[str, Any] = dict.fromkeys(_FIRST_COLUMNS)
         row |= {"path": path, "error": error, **self._source}
         # So that a job which is resumed from another folder can still match the paths.
@@ -110,6 +123,7 @@ class ResultFile:
         existing = ExistingRows(self._path, self._columns, self._source, self._cwd)
         yield from (self._key(row["relative_to"] or "", row["path"]) for row in existing)
         self._columns, self._variants = existing.columns, existing.variants
+        self._top_k = existing.top_k
         end = self._file.seek(0, os.SEEK_END) - len(existing.fragment)
         self._file.truncate(end)
         if not end:

@@ -1,4 +1,4 @@
-"""A photo with its heat map, its regions and its answer drawn on it."""
+"""A photo with its heat map, its regions, any box and its answer drawn on it."""
 
 import hashlib
 import os
@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw, ImageFont
 from fgvc._support.files import write_atomically
 from fgvc.answers import Answer
 from fgvc.images import decode
-from fgvc.images.framing import Frame
+from fgvc.images.framing import Box, Frame
 
 _LONGEST_SIDE = 900
 _OPACITY = 0.7  # where the map is 1
 
 
-def write_overlay(photo: Path, answer: Answer, folder: Path) -> Path:
+def write_overlay(photo: Path, answer: Answer, box: Box | None, folder: Path) -> Path:
     picture = decode(photo, partial(Frame.whole, longest_side=_LONGEST_SIDE))
     image, scale = Image.fromarray(picture.pixels), picture.frame.width / picture.width
     if answer.heatmap:
@@ -29,8 +29,11 @@ def write_overlay(photo: Path, answer: Answer, folder: Path) -> Path:
         colours = cv2.applyColorMap(np.asarray(heat), cv2.COLORMAP_PLASMA)[..., ::-1]
         image.paste(Image.fromarray(colours), (x1, y1), heat.point(lambda v: _OPACITY * v))
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(18)
+    if box:
+        pen.rectangle([edge * scale for edge in box.within(picture.bounds)], None, "white", 4)
     for region in answer.regions:
-        pen.rectangle([edge * scale for edge in region.box], outline="cyan", width=2)
+        colour = "magenta" if region.name == "zoom" else "cyan"
+        pen.rectangle([edge * scale for edge in region.box], None, colour, 2)
     # The built-in font has no other scripts. The table has the label in any.
     label = answer.label if answer.label.isascii() else f"Class {answer.predictions[0].index}"
     caption = f"{'Unknown. Nearest: ' if answer.unknown else ''}{label}, {answer.probability:.0%}"

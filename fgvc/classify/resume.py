@@ -16,7 +16,9 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_OPTIONS = {"--top-k": r"(label|probability)_\d+", "--overlays": "overlay"}
+# These options add a column that holds their value.
+_RECORDED = {"--box": "box", "--no-cascade": "cascade"}
+_OPTIONS = {"--top-k": r"(label|probability)_\d+", "--overlays": "overlay", **_RECORDED}
 _SAVE_AGAIN = "Save it as 'CSV UTF-8' with commas"
 _FOREIGN_ROW = "holds a row that this command did not write", "Remove that row"
 
@@ -24,15 +26,16 @@ _FOREIGN_ROW = "holds a row that this command did not write", "Remove that row"
 class ExistingRows:
     """Iterates over the file's rows, without changing the file.
 
-    Afterwards, `columns` holds its header, `variants` the variants that gave its answers, and
-    `fragment` the bytes of an incomplete last row.
+    Afterwards, `columns` holds its header, `variants` the variants that gave its answers, `top_k`
+    the number of classes in a JSON Lines row, and `fragment` the bytes of an incomplete last row.
     """
 
-    def __init__(self, path: Path, columns: list[str], source: Mapping[str, str], cwd: str) -> None:
+    def __init__(self, path: Path, columns: list[str], source: Mapping[str, Any], cwd: str) -> None:
         """`source` is what every row must hold, and `cwd` is this job's working folder."""
         self._path, self._source, self._folders = path, source, {cwd}
         self.columns, self.fragment, self._was_edited = columns, b"", False
         self.variants: set[str] = set()
+        self.top_k: int | None = None
         self._line, self._lines = 0, list[str]()  # of the row that is being read
 
     def __iter__(self) -> Iterator[Row]:
@@ -69,6 +72,8 @@ class ExistingRows:
             else:
                 if not isinstance(row, dict) or "relative_to" not in row:
                     raise self._error(*_FOREIGN_ROW)
+                if isinstance(row.get("predictions"), list):
+                    self.top_k = len(row["predictions"])
                 yield row
 
     def _csv_rows(self, lines: Iterable[str]) -> Iterator[Row]:
@@ -101,7 +106,7 @@ class ExistingRows:
         for option, pattern in _OPTIONS.items():
             differing = set(header) ^ set(self.columns)
             if "relative_to" in header and any(re.fullmatch(pattern, name) for name in differing):
-                raise self._error(f"was written with a different {option}", "Use the same options")
+                raise self._other_option(option)
         wrong = [name for name in self.columns if header.count(name) != 1]
         if wrong == ["stage", "variant"]:
             raise self._error(
@@ -142,20 +147,18 @@ class ExistingRows:
         )
 
     def _check(self, row: Row) -> None:
-        if not all(
-            isinstance(row.get(name), str) and row[name] for name in ("path", *self._source)
-        ):
+        if not all(isinstance(row.get(name), str) and row[name] for name in ("path", "version")):
             raise self._error(*_FOREIGN_ROW)
-        for name, value in self._source.items():
-            if row[name] == value:
-                continue
-            if _is_number(value) and _is_number(row[name]):
-                cause = (
-                    f"has the {name} {row[name]!r}, as if a spreadsheet took {value} for a number"
-                )
-                raise self._error(cause, f"If it is this model's, write {value} there as text")
-            cause = f"comes from the model {name} {row[name]!r}, not {value!r}"
+        theirs, ours = row["version"], self._source["version"]
+        if theirs != ours:
+            if _is_number(ours) and _is_number(theirs):
+                cause = f"has the version {theirs!r}, as if a spreadsheet took {ours} for a number"
+                raise self._error(cause, f"If it is this model's, write {ours} there as text")
+            cause = f"comes from the model version {theirs!r}, not {ours!r}"
             raise self._error(cause, "Resume with the same bundle and options")
+        for option, name in _RECORDED.items():
+            if row.get(name) != self._source.get(name):
+                raise self._other_option(option)
 
     def _note_variant(self, row: Row) -> None:
         if row.get("variant") in (known := get_args(Precision)):
@@ -163,6 +166,9 @@ class ExistingRows:
         elif not row.get("error"):
             cause = "does not say which variant gave its answer"
             raise self._error(cause, f"Set its variant to {' or '.join(known)}")
+
+    def _other_option(self, option: str) -> FgvcError:
+        return self._error(f"was written with a different {option}", "Use the same options")
 
     def _error(self, cause: str, remedy: str) -> FgvcError:
         return FgvcError(

@@ -12,13 +12,15 @@ from fgvc._support.memory import reserved
 from fgvc.images.colour import Pixels, flatten, load_pixels
 from fgvc.images.depth import has_deep_colour
 from fgvc.images.formats import DECODER_FAULTS, FORMATS, JPEG_FORMATS, ImageSource, opened
-from fgvc.images.framing import Frame
+from fgvc.images.framing import Box, Frame
 from fgvc.images.jpeg import decode_jpeg, held_bytes
 from fgvc.images.spaces import to_srgb
 
 Framing = Callable[[int, int], Frame]
 # Told an image's pixels and the most bytes that decoding them takes, it may raise to stop that.
 Guard = Callable[[int, int], None]
+
+Borders = tuple[int, int, int, int]  # above, below, before, after
 
 PADDING = (128, 128, 128)
 
@@ -42,6 +44,10 @@ class Picture(NamedTuple):
     width: int
     height: int
 
+    @property
+    def bounds(self) -> Box:
+        return Box(0, 0, self.width, self.height)
+
 
 def decode(source: ImageSource, framing: Framing, guard: Guard | None = None) -> Picture:
     """Cut from an image the frame that `framing` chooses, given its upright width and height.
@@ -54,25 +60,32 @@ def decode(source: ImageSource, framing: Framing, guard: Guard | None = None) ->
             picture = _read_jpeg(image, file, framing, guard)
         else:
             picture = _read_other(image, file, framing, guard)
-        pixels, frame, width, height = picture
-        rows, above, below = _span(
-            frame.top / height, frame.bottom / height, len(pixels), frame.height
-        )
-        columns, before, after = _span(
-            frame.left / width, frame.right / width, pixels.shape[1], frame.width
-        )
-        pixels = _resize(
-            pixels[rows, columns], frame.width - before - after, frame.height - above - below
-        )
+        pixels, borders = _inside(picture.pixels, picture.bounds, picture.frame)
         pixels = to_srgb(pixels, image, file)
         if file:  # Its pixels are freed before the memory goes to another thread.
             image.close()
-    if above or below or before or after:
-        padded = cv2.copyMakeBorder(
-            pixels, above, below, before, after, cv2.BORDER_CONSTANT, value=PADDING
-        )
-        pixels = cast(Pixels, padded)
-    return Picture(pixels, frame, width, height)
+    return picture._replace(pixels=_padded(pixels, borders))
+
+
+def cut(picture: Picture, frame: Frame) -> Picture:
+    """Another frame of the same photo. What the picture does not show of it is grey."""
+    pixels = _padded(*_inside(picture.pixels, picture.frame.box, frame))
+    return picture._replace(pixels=pixels, frame=frame)
+
+
+def _inside(pixels: Pixels, shown: Box, frame: Frame) -> tuple[Pixels, Borders]:
+    """What `pixels`, which show `shown`, hold of the frame, at the frame's scale."""
+    left, top, right, bottom = frame.box.shares_of(shown)
+    rows, above, below = _span(top, bottom, len(pixels), frame.height)
+    columns, before, after = _span(left, right, pixels.shape[1], frame.width)
+    size = frame.width - before - after, frame.height - above - below
+    return _resize(pixels[rows, columns], *size), (above, below, before, after)
+
+
+def _padded(pixels: Pixels, borders: Borders) -> Pixels:
+    if not any(borders):
+        return pixels
+    return cast(Pixels, cv2.copyMakeBorder(pixels, *borders, cv2.BORDER_CONSTANT, value=PADDING))
 
 
 def _read_jpeg(image: Image.Image, file: BinaryIO, framing: Framing, guard: Guard) -> Picture:

@@ -1,35 +1,12 @@
-"""The registry of runtimes, and the choice among them."""
+"""The registry of runtimes. Export, the server and `--help` learn of a runtime from here alone."""
 
-import logging
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from functools import cache
-from importlib import import_module
-from importlib.metadata import distributions
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from fgvc.bundle import Bundle, GraphFile
-from fgvc.bundle.manifest import Precision
-from fgvc.errors import BundleError, FgvcError, RuntimeUnavailableError, install_command
-from fgvc.runtimes.base import Runtime, RuntimeOptions
-from fgvc.runtimes.replicas import Replicas
+if TYPE_CHECKING:
+    from fgvc.bundle.manifest import Precision
 
-__all__ = [
-    "RUNTIMES",
-    "Runtime",
-    "choices",
-    "open_runtime",
-    "require_runtime",
-    "unavailable",
-]
-
-logger = logging.getLogger(__name__)
-
-_REINSTALL = (
-    f"Run `pip uninstall onnxruntime onnxruntime-gpu`, then {install_command('cpu')}, or the same "
-    "with gpu."
-)
+# Integer activations with a zero point, as CPUs want them, or without one.
+Int8Form = Literal["asymmetric", "symmetric"]
 
 
 class Entry(NamedTuple):
@@ -40,140 +17,29 @@ class Entry(NamedTuple):
     """
 
     extras: str
-    variants: tuple[Precision, ...]
+    variants: "tuple[Precision, ...]"
     on_gpu: bool
+    int8_form: Int8Form | None = None
+    # Its first start takes minutes, so export runs it only when asked to.
+    builds_engine: bool = False
+    # Its name in the Open Inference Protocol.
+    platform: str = "onnx_onnxv1"
 
 
 # Fastest first, for one precision.
 RUNTIMES = {
-    "tensorrt": Entry("gpu,tensorrt", ("int8", "fp16", "fp32"), on_gpu=True),
+    "tensorrt": Entry(
+        "gpu,tensorrt",
+        ("int8", "fp16", "fp32"),
+        on_gpu=True,
+        int8_form="symmetric",
+        builds_engine=True,
+        platform="tensorrt_plan",
+    ),
     "torch": Entry("train,gpu", ("fp16", "fp32"), on_gpu=True),
     "cuda": Entry("gpu", ("fp16", "fp32"), on_gpu=True),
-    "openvino": Entry("cpu", ("int8", "bf16", "fp32"), on_gpu=False),
-    "cpu": Entry("cpu", ("int8", "fp32", "fp16"), on_gpu=False),
+    "openvino": Entry("cpu", ("int8", "bf16", "fp32"), on_gpu=False, int8_form="asymmetric"),
+    "cpu": Entry("cpu", ("int8", "fp32", "fp16"), on_gpu=False, int8_form="asymmetric"),
 }
-# Fastest first. A CPU computes FP16 in FP32, and converting costs time.
-_GPU_PRECISIONS: tuple[Precision, ...] = ("int8", "fp16", "fp32")
-_CPU_PRECISIONS: tuple[Precision, ...] = ("int8", "bf16", "fp32", "fp16")
-
-
-def open_runtime(
-    bundle: Bundle, graph: str, runtime: str | Sequence[str], variant: str, options: RuntimeOptions
-) -> Runtime:
-    """The fastest that starts and passes its check, of `auto`, one runtime or a list of them."""
-    names = _usable(runtime, options)
-    found = [(n, p) for n, p in choices(bundle, graph, names) if variant in ("auto", p)]
-    if not found:
-        _refuse(bundle, graph, names, variant)
-    *faster, last = found
-    for name, precision in faster:
-        file = bundle.graph_file(graph, name, precision)  # Damage is no reason to go on.
-        try:
-            return _open(name, file, options)
-        except Exception as error:  # Each engine fails with types of its own.
-            logger.warning(
-                "%s cannot run as %s on the %s runtime, so the next fastest is tried. %s",
-                *(file.path.name, precision, name, error),
-            )
-    return _open(last[0], bundle.graph_file(graph, *last), options)
-
-
-def choices(bundle: Bundle, graph: str, names: Sequence[str]) -> Iterator[tuple[str, Precision]]:
-    """Each of these runtimes with each variant that the bundle has for it, fastest first."""
-    for on_gpu, precisions in (True, _GPU_PRECISIONS), (False, _CPU_PRECISIONS):
-        for precision in precisions:
-            for name, entry in RUNTIMES.items():
-                suits = name in names and entry.on_gpu == on_gpu and precision in entry.variants
-                if suits and precision in bundle.variants(graph, name):
-                    yield name, precision
-
-
-def unavailable(name: str, options: RuntimeOptions) -> str | None:
-    """Why this machine cannot start a runtime, or None if it can."""
-    try:
-        require_runtime(name, options)
-    except RuntimeUnavailableError as error:
-        return str(error)
-    return None
-
-
-def require_runtime(name: str, options: RuntimeOptions) -> type[Runtime]:
-    if name not in RUNTIMES:
-        raise FgvcError(f"There is no runtime '{name}'. Use auto, {', '.join(RUNTIMES)}.")
-    entry = RUNTIMES[name]
-    _require_one_onnxruntime()
-    try:
-        runtime: type[Runtime] = import_module(f"{__name__}.{name}").runtime_for(options)
-    except FgvcError as error:
-        raise RuntimeUnavailableError(str(error)) from error
-    except Exception as error:  # A missing or broken library may raise anything.
-        reason = f"The {name} runtime cannot start: {error}. Run {install_command(entry.extras)}."
-        if (
-            isinstance(error, AttributeError)
-            and getattr(error.obj, "__name__", "") == "onnxruntime"
-        ):
-            # Uninstalling one of the two packages takes the other's files with it.
-            reason = f"ONNX Runtime's files are missing. {_REINSTALL}"
-        raise RuntimeUnavailableError(reason) from error
-    return runtime
-
-
-def _open(name: str, file: GraphFile, options: RuntimeOptions) -> Runtime:
-    runtime = require_runtime(name, options)
-    with ExitStack() as opened:
-        replicas = [opened.enter_context(closing(runtime(file, o))) for o in options.per_device()]
-        opened.pop_all()
-    return replicas[0] if len(replicas) == 1 else Replicas(replicas)
-
-
-def _usable(runtime: str | Sequence[str], options: RuntimeOptions) -> list[str]:
-    """Those of the runtimes asked for that this machine can start. There is at least one."""
-    if isinstance(runtime, str) and runtime != "auto":
-        require_runtime(runtime, options)
-        return [runtime]
-    wants_gpu = options.device.startswith("cuda")
-    reasons = {
-        name: unavailable(name, options)
-        for name in (RUNTIMES if runtime == "auto" else runtime)
-        if options.device == "auto" or RUNTIMES[name].on_gpu == wants_gpu
-    }
-    names = [name for name, reason in reasons.items() if reason is None]
-    if not names:
-        # The last needs the least, so its reason is the one to mend.
-        raise RuntimeUnavailableError(list(reasons.values())[-1])
-    if reasons.get("cuda") and not RUNTIMES[names[0]].on_gpu and shutil.which("nvidia-smi"):
-        _warn_once(f"This machine's GPU stays unused. {reasons['cuda']}")
-    return names
-
-
-def _refuse(bundle: Bundle, graph: str, names: Sequence[str], variant: str) -> NoReturn:
-    known = dict.fromkeys(precision for name in names for precision in RUNTIMES[name].variants)
-    runtime = f"{' or '.join(names)} runtime"
-    if variant not in known:
-        raise FgvcError(f"The {runtime} has no variant '{variant}'. Use auto, {', '.join(known)}.")
-    present = dict.fromkeys(precision for _, precision in choices(bundle, graph, names))
-    how = {
-        "bf16": "to a new --out on a CPU with bf16, which adds it if the model bears it",
-        "int8": "with --int8 --tensorrt" if names[0] == "tensorrt" else "with --int8",
-    }.get(variant, f"with --{variant}")
-    raise BundleError(
-        f"{bundle.folder} has no {variant} variant for the {runtime}. Use --variant "
-        f"{' or '.join(present)}, or export it again {how}."
-    )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
-
-
-@cache
-def _require_one_onnxruntime() -> None:
-    cpu, gpu = (
-        {str(found.locate_file("")) for found in distributions(name=name)}
-        for name in ("onnxruntime", "onnxruntime-gpu")
-    )
-    if cpu & gpu:
-        raise RuntimeUnavailableError(
-            f"onnxruntime and onnxruntime-gpu have overwritten each other's files. {_REINSTALL}"
-        )
+# Every install has it, and the others check themselves against it.
+REFERENCE = "cpu"

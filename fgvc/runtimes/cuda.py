@@ -9,7 +9,6 @@ import onnx_ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from fgvc.bundle.agreement import makes_choices
 from fgvc.errors import RuntimeUnavailableError, install_command
 from fgvc.runtimes.base import Runtime, RuntimeOptions
 from fgvc.runtimes.cpu import session_options
@@ -53,7 +52,7 @@ class CudaRuntime(GpuRuntime):
             # Off, convolutions of any type lose the tensor cores. On, FP32 parts are rounded, which
             # neither the FP32 variant nor a search among near-equal candidates can bear. A fallback
             # plan may use TF32 even so, which is left to the start-up check.
-            "use_tf32": int(half and not makes_choices(self.file.graph.outputs)),
+            "use_tf32": int(half and not self.file.graph.choices),
         }
         # Tensor cores want channels last. But in that layout ONNX Runtime may move arithmetic on
         # shapes to the GPU, and then cannot capture the graph.

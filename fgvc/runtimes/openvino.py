@@ -17,11 +17,15 @@ from fgvc.bundle import GraphFile
 from fgvc.bundle.agreement import Outputs
 from fgvc.errors import RuntimeUnavailableError
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions, concatenate, require_cpu
-from fgvc.runtimes.gpu.startup import check_against_fp32
+from fgvc.runtimes.startup import check_against_fp32
 
 _CONVERTER = "openvino.tools.ovc"
 # Images that are spread over the cores in turn. One image cannot keep very many cores busy.
 _MOST_SPREAD = 4
+# Below this input size, a core takes up to so many images at once: a fifth faster at 112 px.
+_LEAST_UNGROUPED, _GROUP = 224, 4
+# More cores seldom have that many images waiting for each.
+_MOST_GROUPING_CORES = 8
 # The bindings set up some calls on first use, with a C++ lock held and Python's let go. Two threads
 # that make such a call at once deadlock, so each runtime first makes all of them under this lock.
 _FIRST_CALLS = threading.Lock()
@@ -52,9 +56,10 @@ def has_bf16() -> bool:
 
 
 class OpenVinoRuntime(Runtime):
-    """Under load each core takes whole images. A lone image is spread over all cores.
+    """Under load each core takes its own images. A lone image is spread over all cores.
 
-    The graph is compiled for one image, since fixed shapes are faster and batches are not.
+    The graph is compiled for one image, since fixed shapes are faster. But a small image has so
+    little work for each weight that a core is faster on a few at once.
     """
 
     name = "openvino"
@@ -65,17 +70,25 @@ class OpenVinoRuntime(Runtime):
         if file.precision == "bf16" and not has_bf16():
             raise RuntimeUnavailableError("This CPU has no bf16 instructions. Use --variant fp32.")
         self._cores = options.threads or usable_cores()
-        self.max_batch = self._cores * ceil(self.max_batch / self._cores)
+        groups = file.graph.size < _LEAST_UNGROUPED and self._cores <= _MOST_GROUPING_CORES
+        if groups:
+            # One call at a time, so that the waiting images add up to groups.
+            self.concurrency, self.max_batch = 1, _GROUP * self._cores
+        else:
+            self.max_batch = self._cores * ceil(self.max_batch / self._cores)
         super().__init__(file, options)
         model = _core().read_model(file.path)
-        model.reshape({name: [1, *file.image_shape] for name in file.graph.inputs})
+        # For a lone image too: other shapes round otherwise, and answers would depend on the load.
+        batch = -1 if groups else 1
+        model.reshape({name: [batch, *file.image_shape] for name in file.graph.inputs})
         spread = self._compile(model, streams=1)
         streams = min(self._cores, self.concurrency * self.max_batch)
         apart = self._compile(model, streams) if streams > 1 else spread
         self._lone: Any = spread.create_infer_request()
         self._idle: SimpleQueue[list[Any]] = SimpleQueue()
+        each = streams if groups else self.max_batch
         for _ in range(self.concurrency):
-            self._idle.put([apart.create_infer_request() for _ in range(self.max_batch)])
+            self._idle.put([apart.create_infer_request() for _ in range(each)])
         blank = [np.zeros((1, *file.image_shape), np.uint8)] * len(file.graph.inputs)
         with _FIRST_CALLS:
             self._in_turn(blank)
@@ -107,20 +120,20 @@ class OpenVinoRuntime(Runtime):
         return _core().compile_model(model, "CPU", settings)
 
     def _run(self, inputs: Sequence[Images]) -> Outputs:
-        requests = self._idle.get()
+        requests, count = self._idle.get(), len(inputs[0])
         try:
             self._require_open()  # It may have been closed while this call waited.
             alone = self._idle.qsize() == self.concurrency - 1
-            if alone and len(inputs[0]) <= max(1, min(self._cores // 2, _MOST_SPREAD)):
+            if alone and count <= max(1, min(self._cores // 2, _MOST_SPREAD)):
                 return self._in_turn(inputs)
-            return self._side_by_side(inputs, requests[: len(inputs[0])])
+            return self._side_by_side(inputs, requests[:count])
         finally:
             self._idle.put(requests)
 
     def _in_turn(self, inputs: Sequence[Images]) -> Outputs:
         parts = []
         for row in range(len(inputs[0])):
-            self._fill(self._lone, inputs, row)
+            self._fill(self._lone, inputs, [row])
             self._lone.infer(share_outputs=True)
             parts.append(self._outputs(self._lone))
         return concatenate(parts)
@@ -128,15 +141,18 @@ class OpenVinoRuntime(Runtime):
     def _side_by_side(self, inputs: Sequence[Images], requests: Sequence[Any]) -> Outputs:
         # Whatever happens, Ctrl-C too: a request that still runs cannot be filled again.
         with ExitStack() as started:
-            for row, request in enumerate(requests):
-                self._fill(request, inputs, row)
+            groups = np.array_split(range(len(inputs[0])), len(requests))
+            for request, rows in zip(requests, groups, strict=True):
+                self._fill(request, inputs, rows.tolist())
                 request.start_async()
                 started.callback(request.wait)
         return concatenate([self._outputs(request) for request in requests])
 
-    def _fill(self, request: Any, inputs: Sequence[Images], row: int) -> None:
+    def _fill(self, request: Any, inputs: Sequence[Images], rows: Sequence[int]) -> None:
         for name, images in zip(self.file.graph.inputs, inputs, strict=True):
-            request.get_tensor(name).data[0] = images[row]
+            tensor = request.get_tensor(name)
+            tensor.shape = len(rows), *self.file.image_shape
+            np.stack([images[row] for row in rows], out=tensor.data)
 
     def _outputs(self, request: Any) -> Outputs:
         return {name: request.get_tensor(name).data.copy() for name in self.file.graph.outputs}

@@ -47,7 +47,7 @@ _FLOAT_TENSOR = b"\x0a\x02\x08\x01"  # TypeProto { tensor_type { elem_type: FLOA
 
 
 class GraphAtRegions:
-    """For a graph with `boxes`. It is opened on the first call, which most checks never make."""
+    """For a graph with `zooms`. It is opened on the first call, which most checks never make."""
 
     def __init__(self, file: GraphFile) -> None:
         self._file = file
@@ -56,7 +56,7 @@ class GraphAtRegions:
         graph, side = self._file.graph, self._file.graph.size // 2
         steps = (np.arange(side) + 0.5) / side - 0.5
         cells = steps + 1j * steps[:, None]  # [side,side]: each pixel's centre, as x + iy
-        if "poses" in regions:
+        if graph.zooms == "posed":
             points = [_turned(regions["poses"].astype(np.float64), cells)]
         else:
             points = _nested(regions["boxes"].astype(np.float64), cells)
@@ -66,8 +66,9 @@ class GraphAtRegions:
 
     @property
     def _grids(self) -> list[str]:
-        outputs = self._file.graph.outputs
-        return [f"given_grid_{n}" for n in range(1 if "poses" in outputs else outputs["boxes"][0])]
+        graph = self._file.graph
+        count = 1 if graph.zooms == "posed" else graph.outputs["boxes"][0]
+        return [f"given_grid_{number}" for number in range(count)]
 
     @cached_property
     def _session(self) -> InferenceSession:

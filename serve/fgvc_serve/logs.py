@@ -61,8 +61,11 @@ class _BackgroundHandler(QueueHandler):
 
     def __init__(self, target: logging.Handler) -> None:
         super().__init__(_RecordQueue(maxlen=_MAX_RECORDS))
-        self._listener = QueueListener(self.queue, target)
+        self._listener, self._closing = QueueListener(self.queue, target), threading.Event()
         self._listener.start()
+        # Started now, since newer Pythons start no thread while they exit.
+        self._stopping = threading.Thread(target=self._stop, daemon=True)
+        self._stopping.start()
 
     def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
         if record.exc_info:  # Its frames may hold an upload.
@@ -71,10 +74,12 @@ class _BackgroundHandler(QueueHandler):
         return record
 
     def close(self) -> None:
-        # `stop` waits for the last write, which may never finish.
-        stopping = threading.Thread(target=self._listener.stop, daemon=True)
-        stopping.start()
-        stopping.join(1)
+        self._closing.set()
+        self._stopping.join(1)
+
+    def _stop(self) -> None:
+        self._closing.wait()
+        self._listener.stop()  # It waits for the last write, which may never finish.
 
 
 def start_logging(settings: LogSettings) -> None:

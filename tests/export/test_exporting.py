@@ -6,8 +6,8 @@ import pytest
 from onnx import numpy_helper
 
 import fgvc
-from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.selection import unavailable
 from fgvc_bench.drawn import draw_birds
 from fgvc_export import exporting
 from fgvc_export.checks.statistics import paired_difference

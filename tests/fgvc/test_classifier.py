@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fgvc
-from fgvc.answers import Reading, answer
+from fgvc.answers import StageResult, answer
 from fgvc.images import decode
 from fgvc.images.framing import Preprocessing
 from tests.support import photos_in
@@ -73,8 +73,8 @@ def test_boxes_are_in_pixels_of_the_photo_and_stay_inside_it(classifier):
         np.zeros((100, 300, 3), np.uint8), Preprocessing(size=16, crop_fraction=0.8).frame
     )
     row = {"logits": np.zeros(3), "boxes": np.array([[0, 0.25, 0.5, 1], [-9, -9, 9, 9]])}
-    reading = Reading("full", row, picture, 1, None, "fp32")
-    regions = answer("name", manifest, reading, 1, False).regions
+    result = StageResult("full", row, picture, False, 1, None, "fp32")
+    regions = answer("name", manifest, result, 1, False).regions
     assert [region.box for region in regions] == [(110, 30, 150, 90), (0, 0, 300, 100)]
 
 

@@ -39,3 +39,9 @@ def test_a_stalled_reader_loses_the_oldest_lines():
             numbers.append(int(process.stdout.readline().split()[0]))
     assert len(numbers) < LINES / 2
     assert numbers[-10_000:] == list(range(LINES - 10_000, LINES))
+
+
+def test_closing_twice_writes_the_last_line_and_no_error():
+    program = PROGRAM.replace(str(LINES), "1").replace("sys.stdin.read()", "logging.shutdown()")
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.stdout.split()[0], result.stderr) == ("0", "logged\n")

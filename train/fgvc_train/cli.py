@@ -84,8 +84,11 @@ def train_command(
         str, Option(help="The device to train on: auto, cpu, cuda or cuda:N.")
     ] = "auto",
     resize: Annotated[
-        Literal["crop", "squash", "pad"] | None,
-        Option(help="How to make a photo square: crop its centre, squash it, or pad it."),
+        Literal["zoom", "crop", "squash", "pad"] | None,
+        Option(
+            help="How to make a photo square: find the subject and zoom in on it, crop its centre, "
+            "squash it, or pad it.  [default: zoom; with --weights none, crop]"
+        ),
     ] = None,
     balance: Annotated[
         bool, Option("--balance", help="Give rare classes as much weight as common ones.")
@@ -95,7 +98,7 @@ def train_command(
         Option(
             "--cascade",
             help="Also train a cascade's first stage: a cheaper model that answers the easy "
-            "photos by itself.",
+            "photos by itself. A model that zooms always has one.",
         ),
     ] = False,
     set_: Annotated[

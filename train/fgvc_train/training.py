@@ -16,12 +16,13 @@ from fgvc_train.config.request import (
     resolve_settings,
 )
 from fgvc_train.data import PhotoSet, prepare_photos, reopen_photos
-from fgvc_train.data.findings import abbreviate, report_photos
+from fgvc_train.data.findings import abbreviate, report_cropping, report_photos
 from fgvc_train.engine.device import choose_device
 from fgvc_train.engine.distributed import Resources, join_process_group
 from fgvc_train.engine.loop import Trainer
 from fgvc_train.errors import RunError, SettingsError
 from fgvc_train.first_stage import train_first_stage, with_length
+from fgvc_train.first_stage.locating import with_subjects
 from fgvc_train.methods import PAPER_BACKBONE, PAPER_SIZE, method_class, method_name
 from fgvc_train.methods.base import Method
 from fgvc_train.methods.branches import copy_weights
@@ -46,7 +47,8 @@ def train(request: TrainingRequest) -> Run:
         begin = partial(_reopen, status=status) if status else partial(_begin, resources=resources)
         config, photos, backbone = group.on_main(partial(begin, request))
         if request.cascade:
-            backbone.halved()  # Fails now, rather than after training, if the size is too small.
+            # Fails now, rather than after training, if the size is too small.
+            backbone.resized(config.size // 2)
         # Built before the folder is, so that settings which do not fit leave nothing behind.
         torch.manual_seed(config.seed)
         model = method_class(config.method)(config, backbone)
@@ -65,7 +67,7 @@ def train(request: TrainingRequest) -> Run:
                 _describe(model, photos, resources)
                 Trainer(run, model, photos, resources).train()
             del model, backbone  # The first stage needs the GPU's memory.
-            if request.cascade:
+            if request.cascade or config.glances:
                 train_first_stage(run, photos, resources)
         except KeyboardInterrupt:
             logger.warning("Training was stopped. To continue, repeat the command with --resume.")
@@ -89,6 +91,8 @@ def _begin(request: TrainingRequest, resources: Resources) -> _Start:
     method, origin, seed = method_name(request.method), request.origin(), request.seed or 0
     kind, on_gpu = method_class(method), resources.device.is_gpu
     earlier = request.earlier_run()
+    asked_resize = request.changes.get("resize") or (earlier and earlier.config.recipe.resize)
+    resize = auto.auto_resize(asked_resize, origin != RANDOM)
     if earlier:
         name, size = earlier.config.backbone, earlier.config.size
         if request.backbone not in (None, name):
@@ -99,7 +103,9 @@ def _begin(request: TrainingRequest, resources: Resources) -> _Start:
     elif request.recipe == "paper":
         name, size = PAPER_BACKBONE, PAPER_SIZE
     else:
-        name, size = auto.auto_backbone(request.size, on_gpu)
+        # Other backbones, and the regions that some methods cut, are tuned to the usual sizes.
+        zoomed = resize == "zoom" and not request.backbone and not kind.zooms
+        name, size = auto.auto_backbone(request.size, on_gpu, zoomed)
     name, size = request.backbone or name, size if request.size is None else request.size
     check_size(size)
     backbone = _first_backbone(request, name, size, seed)
@@ -107,10 +113,14 @@ def _begin(request: TrainingRequest, resources: Resources) -> _Start:
     if request.recipe == "paper":
         defaults = kind.paper_recipe.model_dump()
     else:
-        defaults = auto.auto_settings(kind, backbone, origin != RANDOM, resources.group.size)
+        defaults = auto.auto_settings(
+            kind, backbone, origin != RANDOM, resources.group.size, resize
+        )
     if earlier:
         # How these photos must be framed does not depend on the recipe.
         framing = earlier.config.recipe.model_dump(include={"resize", "crop_fraction", "flip"})
+        if resize != framing["resize"] and "zoom" in (resize, framing["resize"]):
+            del framing["crop_fraction"]  # of the subject in one, and of the photo in the other
         defaults |= framing | {"warm_start": True}
     recipe, settings = resolve_settings(method, defaults, request.changes)
     already_trained = earlier.photos().trained_on() if earlier else ()
@@ -134,6 +144,9 @@ def _begin(request: TrainingRequest, resources: Resources) -> _Start:
         recipe=recipe,
         settings=settings,
     )
+    if config.glances:
+        kind(config, backbone)  # Settings that do not fit should fail before this long step.
+        photos = with_subjects(photos, config, backbone, resources.device)
     return _Start(config, photos, backbone)
 
 
@@ -181,6 +194,7 @@ def _require_present(photos: PhotoSet) -> None:
 def _describe(model: Method, photos: PhotoSet, resources: Resources) -> None:
     config, recipe, processes = model.config, model.config.recipe, resources.group.size
     report_photos(photos, recipe.balance)
+    report_cropping(photos, config.preprocessing)
     logger.info(
         "Training %s with %s at %d px on %s%s: "
         "%d epoch(s) with %s, a learning rate of %g and a batch size of %d%s.",

@@ -147,11 +147,13 @@ def flagged(outcomes: Sequence[Outcome]) -> Accuracy | None:
 
 
 def pointing(outcomes: Sequence[Outcome]) -> dict[str, Accuracy]:
-    """How often the heat map's peak, and the photo's centre, lie inside the bounding box."""
+    """How often the heat map's peak, and centres to compare it with, lie in the bounding box."""
     hits: dict[str, list[bool]] = {}
     for outcome in outcomes:
         if (box := outcome.photo.box) and outcome.peak and (size := outcome.photo.size):
-            for name, (x, y) in ("peak", outcome.peak), ("centre", (size[0] / 2, size[1] / 2)):
+            points = {"peak": outcome.peak, "centre": (size[0] / 2, size[1] / 2)}
+            points |= {"map_centre": outcome.map_centre} if outcome.map_centre else {}
+            for name, (x, y) in points.items():
                 hits.setdefault(name, []).append(box[0] <= x <= box[2] and box[1] <= y <= box[3])
     return {name: share(found) for name, found in hits.items()}
 

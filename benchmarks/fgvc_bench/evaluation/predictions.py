@@ -11,6 +11,7 @@ from fgvc.bundle import Bundle
 from fgvc.classifier import Classifier
 from fgvc.classify.inputs import find_files
 from fgvc.errors import BundleError
+from fgvc.images.framing import Box
 from fgvc_export.trained_on import read_trained_on
 from fgvc_train.data import Photo, PhotoSet, find_photos, only_classes
 from fgvc_train.data.findings import report_skipped
@@ -30,6 +31,8 @@ class Outcome(NamedTuple):
     stage: str
     familiarity: float | None = None
     peak: tuple[float, float] | None = None  # of the heat map, in the photo
+    # Where a zoom places the map. It aims at the subject, so even a useless map would often hit.
+    map_centre: tuple[float, float] | None = None
 
 
 def unseen_photos(bundle: Bundle, data: Path, split: Split | None) -> tuple[PhotoSet, list[str]]:
@@ -76,8 +79,10 @@ def classify_photos(classifier: Classifier, photos: PhotoSet) -> list[Outcome]:
                 raise answer
             ranks = {prediction.label: n for n, prediction in enumerate(answer.predictions, 1)}
             said = answer.label, answer.probability, ranks.get(photo.label), answer.stage
-            peak = _peak(answer.heatmap) if answer.heatmap else None
-            outcomes.append(Outcome(photo, *said, answer.familiarity, peak))
+            heatmap, glances = answer.heatmap, classifier.manifest.glances
+            peak = _peak(heatmap) if heatmap else None
+            centre = Box(*heatmap.box).centre if heatmap and glances else None
+            outcomes.append(Outcome(photo, *said, answer.familiarity, peak, centre))
     return outcomes
 
 

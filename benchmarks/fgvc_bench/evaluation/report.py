@@ -40,7 +40,11 @@ def publish(
     )
     if classifier.cascade_threshold is not None:
         sent_on = sum(outcome.stage == "full" for outcome in outcomes) / len(outcomes)
-        headline += f" {sent_on:.0%} of them were passed on to the full model."
+        headline += (
+            f" The glance answered {1 - sent_on:.0%} of them, and the full model the rest."
+            if classifier.manifest.glances
+            else f" {sent_on:.0%} of them were passed on to the full model."
+        )
     print(headline, *notes, sep="\n")
     print(*(f"{_TITLES[name]:<15}{accuracy}" for name, accuracy in overall.items()), sep="\n")
     bins, flagged = metrics.reliability(outcomes), metrics.flagged(outcomes)
@@ -55,9 +59,12 @@ def publish(
         for folder, count, caught, auroc in unknown_scores
     ]
     if hits:
+        zoom = (
+            f", and the heat map's centre for {hits['map_centre']}" if "map_centre" in hits else ""
+        )
         remarks.append(
             f"The heat map's peak is inside the bounding box for {hits['peak']} of the photos. "
-            f"For comparison, the photo's centre is inside it for {hits['centre']}."
+            f"For comparison, the photo's centre is inside it for {hits['centre']}{zoom}."
         )
     print(*remarks, sep="\n")
 

@@ -17,8 +17,8 @@ from fgvc._support.files import write_record
 from fgvc._support.machine import usable_cores
 from fgvc.bundle import MANIFEST_FILE, Bundle
 from fgvc.errors import FgvcError
-from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.selection import unavailable
 from fgvc_bench.harness.client import status_of
 from fgvc_bench.harness.litserve_peer import Peer
 from fgvc_bench.harness.serving import running_server
@@ -38,6 +38,8 @@ class Candidate(NamedTuple):
     name: str
     start: Callable[[Any], AbstractContextManager[str]]  # setting -> the server's address
     settings: Sequence[Setting | None]
+    # A candidate before it, whose best setting it takes without trials of its own.
+    tuned_as: "Candidate | None" = None
 
 
 def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Candidate:
@@ -54,7 +56,7 @@ def fgvc_server(name: str, bundle: Bundle, *flags: str) -> Candidate:
 def first_stage_alone(bundle: Bundle, folder: Path) -> Bundle:
     """A copy of the bundle whose first stage answers every photo."""
     shutil.copytree(bundle.folder, folder)
-    manifest = bundle.manifest.model_copy(update={"cascade_threshold": -1, "calibrations": ()})
+    manifest = bundle.manifest.with_threshold(-1).model_copy(update={"calibrations": ()})
     write_record(folder / MANIFEST_FILE, manifest)
     return Bundle.open(folder)
 
@@ -65,8 +67,11 @@ def litserve(name: str, peer: Peer) -> Candidate:
 
 def pytorch_peer(run: Run) -> Peer:
     config = run.config
-    if config.preprocessing.resize == "pad":
-        raise FgvcError("The peer cannot pad photos. Use a run trained with --resize crop.")
+    if (resize := config.preprocessing.resize) in ("pad", "zoom"):
+        raise FgvcError(
+            f"The run in {run.folder} was trained with --resize {resize}, which the peer cannot "
+            "do. Use a run trained with --resize crop."
+        )
     pretrained = create_backbone(config.backbone, config.size).network.pretrained_cfg
     return Peer(
         engine="pytorch",
@@ -89,12 +94,12 @@ def stub_peer(bundle: Bundle) -> Peer:
     )
 
 
-def same_file_peer(run: Run, file: Path, precision: str | None = None) -> Candidate:
-    """The strongest on a CPU: OpenVINO on one of the bundle's own files, where it is installed."""
+def file_peer(peer: Peer, file: Path, precision: str | None = None) -> Candidate:
+    """The strongest on a CPU: OpenVINO on one of a bundle's files, where it is installed."""
     has_openvino = not unavailable("openvino", RuntimeOptions())
     engine, name = ("openvino", "OpenVINO") if has_openvino else ("onnxruntime", "ONNX Runtime")
     changes = {"engine": engine, "model": file, "precision": precision, "draft": True}
-    return litserve(f"LitServe + {name}", pytorch_peer(run).model_copy(update=changes))
+    return litserve(f"LitServe + {name}", peer.model_copy(update=changes))
 
 
 def nvjpeg_peer(run: Run, device: str = "cuda") -> Candidate:

@@ -16,11 +16,11 @@ from fgvc._support.files import Record
 from fgvc.answers import Answer
 from fgvc.bundle import Bundle
 from fgvc.bundle.manifest import PAIR_GRAPH
-from fgvc.images import decode
-from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.selection import unavailable
 from fgvc_bench.harness.client import classify_all
 from fgvc_bench.harness.serving import running_server
+from fgvc_export.checks.stages import results_of
 from fgvc_train.data import Photo, PhotoSet
 from fgvc_train.data.feed import Feed
 from fgvc_train.data.photos import class_numbers
@@ -51,12 +51,13 @@ def are_correct(answers: Sequence[Answer], labels: Sequence[str]) -> NDArray[np.
 
 
 def score(run: Run, bundle: Bundle) -> Scores:
+    """Of the method itself, so a glance only finds the subject, and never answers."""
     photos = run.photos()
     test = photos.split("test")
     upload = partial(_upload, photos)
-    with running_server(bundle.folder, "--variant", float_variant()) as server:
+    with running_server(bundle.folder, "--variant", float_variant(), "--no-cascade") as server:
         answers = classify_all(server.url, map(upload, test))
-    with fgvc.load(bundle.folder, runtime="cpu", variant="int8") as classifier:
+    with fgvc.load(bundle.folder, runtime="cpu", variant="int8", cascade=False) as classifier:
         int8_answers = classifier.classify(map(photos.source, test))
     labels = [photo.label for photo in test]
     device = choose_device()
@@ -86,12 +87,13 @@ def _score_regions(
 ) -> list[dict[str, Any]]:
     """Each region against the data set's boxes, beside a box of its size in the photo's centre."""
     marked = [(p, a) for p, a in zip(photos.split("test"), answers, strict=True) if p.box]
-    if not marked or not bundle.manifest.regions:
+    names = ("zoom",) * bundle.manifest.glances + bundle.manifest.regions
+    if not marked or not names:
         return []
     sizes = np.array([answer.size for _, answer in marked])
     subject = np.array([photo.box for photo, _ in marked])
     rows = []
-    for index, name in enumerate(bundle.manifest.regions):
+    for index, name in enumerate(names):
         boxes = np.array([answer.regions[index].box for _, answer in marked], dtype=np.float64)
         half = (boxes[:, 2:] - boxes[:, :2]) / 2
         central = np.hstack([sizes / 2 - half, sizes / 2 + half])
@@ -129,8 +131,6 @@ def _mean_iou(boxes: NDArray[np.float64], truth: NDArray[np.float64]) -> float:
 def _score_pairs(photos: PhotoSet, bundle: Bundle) -> dict[str, float]:
     """Partners are drawn without labels or list order, except in the separate two-photo task."""
     test, random = photos.split("test"), np.random.default_rng(0)
-    frame = bundle.manifest.preprocessing.frame
-    pixels = [decode(photos.source(photo), frame).pixels for photo in test]
     labels = np.array(class_numbers(test, bundle.manifest.labels))
 
     def top1(
@@ -139,7 +139,9 @@ def _score_pairs(photos: PhotoSet, bundle: Bundle) -> dict[str, float]:
         guesses = np.stack([first.argmax(1), second.argmax(1)], axis=1)
         return 100 * float((guesses == labels[pairs]).mean())
 
-    with fgvc.load(bundle.folder, variant=float_variant()) as classifier:
+    with fgvc.load(bundle.folder, variant=float_variant(), cascade=False) as classifier:
+        served = results_of(classifier, map(photos.source, test))
+        pixels = [result.picture.pixels for result in served]
 
         def paired(pairs: NDArray[np.int64]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
             sides = ([pixels[index] for index in side] for side in pairs.T)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from fgvc.bundle import Bundle
 from fgvc.bundle.manifest import MAIN_GRAPH
 from fgvc.errors import RuntimeUnavailableError
-from fgvc.runtimes import RUNTIMES, require_runtime, unavailable
+from fgvc.runtimes import RUNTIMES
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.selection import require_runtime, unavailable
 from fgvc_export.exporting import Formats
 
 
@@ -22,9 +23,9 @@ class Target(NamedTuple):
     def on_gpu(self) -> bool:
         return RUNTIMES[self.runtime].on_gpu
 
-    def is_in(self, bundle: Bundle) -> bool:
+    def is_in(self, bundle: Bundle, graph: str = MAIN_GRAPH) -> bool:
         """Export offers bf16 only for some models, and on some CPUs."""
-        return self.variant in bundle.variants(MAIN_GRAPH, self.runtime)
+        return self.variant in bundle.variants(graph, self.runtime)
 
 
 def targets(runtimes: Sequence[str] | None = None) -> list[Target]:

@@ -7,10 +7,10 @@ from functools import partial
 from itertools import cycle
 
 from fgvc._support.machine import usable_cores
+from fgvc.bundle.manifest import Manifest
 from fgvc.bundle.probes import probe_images
-from fgvc.images import decode
-from fgvc.images.framing import Preprocessing
-from fgvc.runtimes import Runtime
+from fgvc.runtimes.base import Runtime
+from fgvc_bench.harness.stages import first_call
 
 
 def sustained_rate(runtime: Runtime, seconds: float) -> float:
@@ -23,22 +23,22 @@ def sustained_rate(runtime: Runtime, seconds: float) -> float:
 
 
 def decoding_rate(
-    pool: ProcessPoolExecutor, bodies: Sequence[bytes], preprocessing: Preprocessing, seconds: float
+    pool: ProcessPoolExecutor, bodies: Sequence[bytes], manifest: Manifest, seconds: float
 ) -> float:
     """Images/s with one process on every core."""
 
     def rate(span: float) -> float:
         cores = range(usable_cores())
-        jobs = [pool.submit(_decode_for, bodies, preprocessing, span) for _ in cores]
+        jobs = [pool.submit(_decode_for, bodies, manifest, span) for _ in cores]
         return sum(job.result() for job in jobs)
 
     rate(0.5)  # starts the processes
     return rate(seconds)
 
 
-def _decode_for(bodies: Sequence[bytes], preprocessing: Preprocessing, seconds: float) -> float:
+def _decode_for(bodies: Sequence[bytes], manifest: Manifest, seconds: float) -> float:
     uploads = cycle(bodies)
-    return calls_per_second(lambda: decode(next(uploads), preprocessing.frame), seconds)
+    return calls_per_second(lambda: first_call(manifest, next(uploads)), seconds)
 
 
 def calls_per_second(call: Callable[[], object], seconds: float) -> float:

@@ -12,6 +12,7 @@ from fgvc_bench.report.sections import Report, cell
 TITLES = {
     "peers": "Beside LitServe",
     "overhead": "DCL's zero overhead",
+    "framing": "Far, wide and tall photos",
     "methods": "The methods",
     "latency": "Latency",
     "load": "Under load",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from fgvc._support.files import Record
-from fgvc.bundle.manifest import Difference
+from fgvc.bundle.manifest import SMALL_GRAPH, Difference, Manifest
 from fgvc_bench.harness.timing import Ratio
 from fgvc_bench.report.files import write_outputs
 from fgvc_bench.report.hardware import describe_machine
@@ -57,6 +57,14 @@ class Report(Record):
         head = "\n".join(f"- {name}: {value}" for name, value in facts.items())
         sections = (section.markdown() for section in self.sections)
         return "\n\n".join([f"# fgvc-bench {self.benchmark}", head, *sections]) + "\n"
+
+
+def network_of(manifest: Manifest) -> str:
+    """For a section's title."""
+    network = f"{manifest.backbone} at {manifest.preprocessing.size} px"
+    if manifest.glances:
+        return f"{network} after a glance at {manifest.graphs[SMALL_GRAPH].size} px"
+    return network
 
 
 def report_files(benchmark: str) -> tuple[str, str]:

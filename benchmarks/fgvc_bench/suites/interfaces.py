@@ -19,8 +19,8 @@ from fgvc.classify.inputs import find_files
 from fgvc.classify.job import Job
 from fgvc.classify.output import ResultFile
 from fgvc.errors import FgvcError
-from fgvc.images import decode
 from fgvc_bench.harness.serving import running_server
+from fgvc_bench.harness.stages import first_call, inputs_by_graph
 from fgvc_bench.harness.timing import interleave
 from fgvc_bench.report.sections import Chart, Section
 
@@ -31,7 +31,6 @@ _BOUNDARY = "7d1f0c6e9b3a4f52a8e6"
 def measure_interfaces(
     bundle: Bundle, runtime: str, bodies: Sequence[bytes], seconds: float
 ) -> list[Section]:
-    frame = bundle.manifest.preprocessing.frame
     with (
         fgvc.load(bundle.folder, runtime=runtime) as classifier,
         running_server(bundle.folder, "--runtime", runtime) as server,
@@ -49,7 +48,7 @@ def measure_interfaces(
             return lambda: call(next(photos))
 
         calls = {
-            "decode": in_turn(lambda body: decode(body, frame)),
+            "decode": in_turn(partial(first_call, bundle.manifest)),
             "python": in_turn(classifier.classify),
             "http": in_turn(lambda body: post("/classify", body)),
             "explained": in_turn(lambda body: post("/classify?explain=true", body)),
@@ -75,12 +74,15 @@ def measure_interfaces(
         "POST /classify": 1 / times["http"].mean(),
         f"POST /classify/batch, {_BATCH_FILES} files": count / batched,
         "fgvc-classify to CSV, once started": count / to_csv,
-        "The full model's runtime alone": count / bare,
+        "The runtime alone": count / bare,
     }
+    note = "One request at a time. Each step is the median of differences on one photo."
+    if bundle.manifest.glances:
+        note += " Cutting the zoom, with any further decoding, counts as the model's time."
     return [
         Section(
             title="Where a request's time goes",
-            notes=["One request at a time. Each step is the median of differences on one photo."],
+            notes=[note],
             rows=[{"Step": step, "ms": 1000 * float(np.median(t))} for step, t in steps.items()],
             chart=Chart(kind="bars", x="ms", label="Step"),
         ),
@@ -93,7 +95,7 @@ def measure_interfaces(
 
 def _folder_and_bare(classifier: Classifier, bodies: Sequence[bytes]) -> tuple[float, float]:
     """The seconds for these photos as files, and as pixels. Medians of alternate runs."""
-    pixels = [classifier.route.prepare(body).picture.pixels for body in bodies]
+    inputs = inputs_by_graph(classifier, bodies)
     with TemporaryDirectory() as scratch:
         job, out = Job(top_k=3), Path(scratch, "results.csv")
         for number, body in enumerate(bodies):
@@ -105,7 +107,11 @@ def _folder_and_bare(classifier: Classifier, bodies: Sequence[bytes]) -> tuple[f
                     file.add(result)
             out.unlink()
 
-        calls = to_csv, partial(classifier.runtime.run, pixels)
+        def run_graphs() -> None:
+            for graph, pixels in inputs.items():
+                classifier.runtimes[graph].run(pixels)
+
+        calls = to_csv, run_graphs
         folder, bare = np.median([[_duration(call) for call in calls] for _ in range(5)], axis=0)
     return folder, bare
 

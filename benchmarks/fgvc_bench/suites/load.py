@@ -2,12 +2,14 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 import fgvc
 from fgvc._support.machine import usable_cores
 from fgvc.bundle import Bundle
+from fgvc.bundle.manifest import MAIN_GRAPH, SMALL_GRAPH
+from fgvc.classifier import Classifier
 from fgvc_bench.harness.client import (
     client_processes,
     fetch,
@@ -16,10 +18,11 @@ from fgvc_bench.harness.client import (
     process_pool,
 )
 from fgvc_bench.harness.serving import running_server
+from fgvc_bench.harness.stages import combined_rate, inputs_by_graph
 from fgvc_bench.harness.throughput import decoding_rate, sustained_rate
 from fgvc_bench.harness.timing import percentiles
 from fgvc_bench.models import simulated_gpu
-from fgvc_bench.report.sections import Chart, Section
+from fgvc_bench.report.sections import Chart, Section, network_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ def measure_load(
     cores, manifest = usable_cores(), bundle.manifest
     clients, rows, arrivals = client_processes(), [], []
     with process_pool(cores) as pool:
-        decoding = decoding_rate(pool, bodies, manifest.preprocessing, min(seconds, 2))
+        decoding = decoding_rate(pool, bodies, manifest, min(seconds, 2))
         for workers in worker_counts:
             flags = ["--runtime", runtime, *(["--workers", workers] if workers else [])]
             with running_server(bundle.folder, *flags) as server:
@@ -49,9 +52,11 @@ def measure_load(
                 with fgvc.load(
                     bundle.folder, runtime=card["runtime"], variant=card["variant"], compile=True
                 ) as bare:
+                    inputs = inputs_by_graph(bare, bodies)
+                    uses = {graph: len(pixels) / len(bodies) for graph, pixels in inputs.items()}
                     results = [
                         (
-                            sustained_rate(bare.runtime, seconds if card["device"] == "cpu" else 1),
+                            _bare_rate(bare, uses, seconds if card["device"] == "cpu" else 1),
                             generate_load(pool, clients, server.url, bodies, connections, seconds),
                         )
                         for _ in range(rounds)
@@ -77,6 +82,7 @@ def measure_load(
                     "Requests/s": saturated,
                     **percentiles(latencies, 50, 99),
                     "Failed": sum(traffic.failures for _, traffic in results),
+                    "Full model %": 100 * uses.get(MAIN_GRAPH, 0),
                     "Bare model/s": median(bare for bare, _ in results),
                     "Decoding/s": decoding,
                     "% of the slower": 100 * median(shares),
@@ -87,11 +93,11 @@ def measure_load(
             )
     kilobytes = sum(map(len, bodies)) / len(bodies) / 1000
     saturation = Section(
-        title=f"Load: {manifest.method}, {manifest.backbone} at {manifest.preprocessing.size} px",
+        title=f"Load: {manifest.method}, {network_of(manifest)}",
         notes=[
             f"{len(bodies)} uploads of {kilobytes:.0f} kB on average, as raw bodies over loopback. "
             f"The median of {rounds} round(s) of {seconds:g} s, alternating with the bare model. "
-            "That is the full model's runtime in full batches, so a cascade can exceed it. "
+            "That is each stage's runtime in full batches, as often as these uploads need it. "
             f"The load generator's {clients} process(es) share the server's {cores} cores."
         ],
         rows=rows,
@@ -105,17 +111,20 @@ def measure_load(
     return [saturation, at_rates]
 
 
+def _bare_rate(classifier: Classifier, uses: Mapping[str, float], seconds: float) -> float:
+    each = seconds / len(uses)
+    return combined_rate({g: sustained_rate(classifier.runtimes[g], each) for g in uses}, uses)
+
+
 def measure_simulated_gpu(
     bundle: Bundle, bodies: Sequence[bytes], worker_counts: Sequence[int], seconds: float
 ) -> Section:
     """`bundle` gives only the shapes, because a simulated GPU takes its model's place."""
-    batch = simulated_gpu.MAX_BATCH
-    device, rows = (
-        batch / (simulated_gpu.SECONDS_PER_BATCH + batch * simulated_gpu.SECONDS_PER_IMAGE),
-        [],
-    )
+    batch, manifest, rows = simulated_gpu.MAX_BATCH, bundle.manifest, []
+    graphs = [MAIN_GRAPH, *[SMALL_GRAPH] * manifest.glances]
+    device = batch / sum(simulated_gpu.duration(manifest, graph, batch) for graph in graphs)
     with process_pool(usable_cores()) as pool:
-        decoding = decoding_rate(pool, bodies, bundle.manifest.preprocessing, min(seconds, 2))
+        decoding = decoding_rate(pool, bodies, manifest, min(seconds, 2))
         for workers in worker_counts:
             with running_server(bundle.folder, workers, module=simulated_gpu.__name__) as server:
                 load = pool, client_processes(), server.url, bodies, 4 * batch, seconds
@@ -126,4 +135,5 @@ def measure_simulated_gpu(
         f"No GPU ran. The stand-in could take {device:,.0f} images/s, and the {usable_cores()} "
         f"cores decode {decoding:,.0f}/s when they do nothing else. The load generator shares them."
     )
+    note += manifest.glances * " Each photo takes one glance, and then the full model."
     return Section(title="Feeding a model that only waits", notes=[note], rows=rows)

@@ -13,16 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fgvc
-from fgvc._support.files import sha256, write_record
+from fgvc._support.files import write_record
 from fgvc.bundle import Bundle
 from fgvc.bundle.probes import probe_images
 from fgvc.errors import FgvcError
+from fgvc.images.framing import Resize
 from fgvc_bench.harness.scoring import PARTNER_DRAWS, Scores, float_variant, score
 from fgvc_bench.harness.structure import structure_of
 from fgvc_bench.harness.timing import interleave
 from fgvc_bench.report.sections import Chart, Section
 from fgvc_export.checks.statistics import paired_difference
-from fgvc_export.exporting import Formats, export
+from fgvc_export.exporting import Formats, export, weights_hash
 from fgvc_train.config.request import TrainingRequest
 from fgvc_train.data import find_photos
 from fgvc_train.errors import DataError
@@ -44,6 +45,7 @@ class Setup(NamedTuple):
     size: int
     epochs: int
     weights: str
+    resize: Resize = "crop"
 
 
 def compare_methods(names: Sequence[str] | None, setup: Setup, folder: Path) -> list[Section]:
@@ -102,15 +104,15 @@ def _stored_scores(file: Path) -> Scores | None:
 def _finish(
     method: str, setup: Setup, folder: Path, scores: Scores | None
 ) -> tuple[Bundle, Scores]:
-    data, backbone, size, epochs, weights = setup
-    changes = {"epochs": epochs}
+    data, backbone, size, epochs, weights, resize = setup
+    changes = {"epochs": epochs, "resize": resize}
     request = TrainingRequest(
         method, data, folder / "run", backbone, size, weights, changes=changes, resume=True
     )
     run, out = train(request), folder / "bundle"
     if scores and out.is_dir():
         bundle = Bundle.open(out)
-        if scores.weights_sha256 == bundle.manifest.weights_sha256 == sha256(run.weights_file):
+        if scores.weights_sha256 == bundle.manifest.weights_sha256 == weights_hash(run):
             return bundle, scores
     # No accuracy budget: the table is to show what INT8 costs, however much that is.
     bundle = export(run, out, Formats(fp16=float_variant() == "fp16", int8=True, max_drop=100))
@@ -174,11 +176,12 @@ def _overview(
             }
         )
     variants = " and ".join(sorted({result.variant for result in scores.values()}))
+    glance = (setup.resize == "zoom") * "The glance answers no photo, and its cost is left out. "
     return Section(
         title=f"Methods: {setup.backbone} at {setup.size} px, {setup.epochs} epochs",
         notes=[
-            f"One run each, scored on {len(baseline)} test photos, in {variants}. "
-            "Times are of FP32 on the CPU. "
+            f"One run each with --resize {setup.resize}, scored on {len(baseline)} test photos, in "
+            f"{variants}. Times are of FP32 on the CPU. {glance}"
             "The interval covers the choice of test photos, not that of the training seed."
         ],
         rows=rows,

@@ -4,23 +4,25 @@ import logging
 import random
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-import fgvc
 from fgvc.bundle import Bundle
-from fgvc.bundle.manifest import MAIN_GRAPH
+from fgvc.bundle.manifest import MAIN_GRAPH, SMALL_GRAPH
 from fgvc.bundle.probes import probe_images
+from fgvc.images.framing import Resize
+from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.selection import open_runtime
 from fgvc_bench.harness.structure import structure_of
 from fgvc_bench.harness.targets import Target
 from fgvc_bench.harness.timing import Ratio, interleave
 from fgvc_bench.models.heavier import HeavierRun
-from fgvc_bench.models.untrained import export_beside, untrained_run
-from fgvc_bench.report.sections import Section
+from fgvc_bench.models.untrained import Model, export_beside, untrained_run
+from fgvc_bench.report.sections import Section, network_of
 from fgvc_export.exporting import Formats
 
 logger = logging.getLogger(__name__)
@@ -48,16 +50,19 @@ class Ratios(NamedTuple):
     heavier: Ratio
 
 
-def make_bundle(folder: Path, role: str, backbone: str, size: int, formats: Formats) -> Bundle:
-    logger.info("Preparing %s (%s, %d px)", role, backbone, size)
-    run = untrained_run(folder / role, "dcl" if role == "dcl" else "baseline", backbone, size)
-    if role == "heavier":
-        run = HeavierRun(run.folder, run.config)
-    return export_beside(run, formats)
+def make_bundle(folder: Path, role: str, model: Model, formats: Formats) -> Bundle:
+    logger.info("Preparing %s (%s, %d px)", role, model.backbone, model.size)
+    if role == "heavier":  # Only its full model is compared.
+        run = untrained_run(folder / role, "baseline", model._replace(resize="crop"))
+        return export_beside(HeavierRun(run.folder, run.config), formats)
+    return export_beside(untrained_run(folder / role, role, model), formats)
 
 
-def make_bundles(folder: Path, backbone: str, size: int, formats: Formats) -> Bundles:
-    return Bundles(*(make_bundle(folder, role, backbone, size, formats) for role in ROLES))
+def make_bundles(
+    folder: Path, backbone: str, size: int, formats: Formats, resize: Resize = "crop"
+) -> Bundles:
+    model = Model(backbone, size, resize)
+    return Bundles(*(make_bundle(folder, role, model, formats) for role in ROLES))
 
 
 def time_verdict(ratios: Ratios) -> str:
@@ -79,9 +84,14 @@ def overall(verdicts: Iterable[str | None]) -> str:
 
 
 def compare_structure(bundles: Bundles) -> Section:
+    graphs = [graph for graph in (MAIN_GRAPH, SMALL_GRAPH) if graph in bundles.dcl.manifest.graphs]
     rows = []
-    for file in bundles.dcl.variants(MAIN_GRAPH, "cpu").values():
-        structures = {role: structure_of(b.folder / file) for role, b in bundles._asdict().items()}
+    for file in (file for graph in graphs for file in bundles.dcl.variants(graph, "cpu").values()):
+        structures = {
+            role: structure_of(bundle.folder / file)
+            for role, bundle in bundles._asdict().items()
+            if file in bundle.manifest.files
+        }
         for role, structure in structures.items():
             rows.append(
                 {
@@ -90,14 +100,14 @@ def compare_structure(bundles: Bundles) -> Section:
                     "Operators": len(structure.operators),
                     "Weights": structure.weights,
                     "MACs": structure.macs,
-                    "Same as baseline": structure == structures["baseline"],
+                    "Same as baseline": structure == structures.get("baseline"),
                 }
             )
     same = all(row["Same as baseline"] for row in rows if row["Model"] == "dcl")
     blind = any(row["Same as baseline"] for row in rows if row["Model"] == "heavier")
     manifest = bundles.dcl.manifest
     return Section(
-        title=f"Zero overhead, structure: {manifest.backbone} at {manifest.preprocessing.size} px",
+        title=f"Zero overhead, structure: {network_of(manifest)}",
         notes=[
             "Two files count as the same if they have the same operators in the same order, with "
             "equal attributes, types and shapes."
@@ -138,7 +148,8 @@ def compare_time(
             "other programs barely change. Each fresh load of the models gives one median ratio, "
             "and the 95 % interval is over those. Verified means that the interval lies within "
             f"±{MARGIN:.0%} for DCL and for the baseline against itself, and wholly above that for "
-            "the heavier model. If inconclusive, allow more --seconds."
+            "the heavier model. If inconclusive, allow more --seconds.",
+            *["Only the full model is timed, without the glance."] * manifest.glances,
         ],
         rows=rows,
         verdict=overall(str(row["Verdict"]) for row in rows),
@@ -151,6 +162,7 @@ def _ratios(bundles: Bundles, target: Target, batch: int, seconds: float) -> tup
     clock = time.perf_counter if target.on_gpu else time.process_time
     # By the same clock, so that a busy machine takes longer rather than measures less.
     images, deadline = probe_images(batch, size, size), clock() + seconds
+    options = RuntimeOptions(max_batch=batch, threads=1)
     estimates = {role: list[float]() for role in Ratios._fields}
     # Where its weights land in memory shifts a model's time for as long as it stays loaded. More
     # calls would never average that out, so the load is the unit that is repeated.
@@ -159,8 +171,8 @@ def _ratios(bundles: Bundles, target: Target, batch: int, seconds: float) -> tup
         with ExitStack() as stack:
             calls = {}
             for role, bundle in roles:
-                loaded = fgvc.load(bundle.folder, max_batch=batch, threads=1, **target._asdict())
-                calls[role] = partial(stack.enter_context(loaded).runtime.run, images)
+                loaded = open_runtime(bundle, MAIN_GRAPH, *target, options)
+                calls[role] = partial(stack.enter_context(closing(loaded)).run, images)
             span = min(_SECONDS_PER_LOAD, seconds / _FEWEST_LOADS)
             times = interleave(calls, span, clock=clock, most_rounds=_ROUNDS_PER_LOAD)
         for role, values in estimates.items():

@@ -1,40 +1,39 @@
-"""fgvc with its defaults against a tuned LitServe, on the same weights, photos and cores."""
+"""fgvc with its defaults against a tuned LitServe, on the same photos and cores."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby, product
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-import fgvc
-from fgvc._support.files import sha256
 from fgvc._support.machine import usable_cores
 from fgvc.answers import Answer
 from fgvc.bundle import Bundle
-from fgvc.bundle.manifest import MAIN_GRAPH
 from fgvc.errors import FgvcError
 from fgvc_bench.harness.candidates import (
     Candidate,
     Setting,
     fgvc_server,
+    file_peer,
     first_stage_alone,
     litserve,
     nvjpeg_peer,
     pytorch_peer,
-    same_file_peer,
     stub_peer,
 )
 from fgvc_bench.harness.client import Traffic, classify_all, client_processes, generate_load
+from fgvc_bench.harness.contest import Contest, Uploads, cpu_files
 from fgvc_bench.harness.scoring import are_correct
 from fgvc_bench.harness.timing import percentiles
 from fgvc_bench.harness.uploads import generated_uploads
 from fgvc_bench.models.stub import stub_bundle
-from fgvc_bench.report.sections import Chart, Section
+from fgvc_bench.report.sections import Chart, Section, network_of
 from fgvc_export.checks.statistics import paired_difference
 from fgvc_train.run import Run
 
@@ -43,13 +42,19 @@ logger = logging.getLogger(__name__)
 # The servers resize with different filters, so a few close calls fall differently.
 _FEWEST_AGREEING = 0.75
 _CLOSE_CALL = 0.02
+# Enough for full batches in both stages of a cascade.
+_FEWEST_CLIENTS = 32
 _ON_CPU = "--device", "cpu"
-_SAME_FILE = "The peer opens the same file, and chooses its own precision."
 
 
-class _Reference(NamedTuple):
-    labels: Sequence[str]
-    exact: NDArray[np.bool_]  # which photos the FP32 graph gets right
+@dataclass
+class _Result:
+    """Of one server on one set of uploads."""
+
+    candidate: Candidate
+    setting: Setting | None
+    answers: list[Answer] = field(default_factory=list)
+    traffic: list[Traffic] = field(default_factory=list)  # of each round
 
 
 @dataclass(frozen=True)
@@ -58,66 +63,89 @@ class Comparison:
     seconds: float
     rounds: int
 
-    def on_cpu(self, run: Run, bundle: Bundle, scratch: Path, scored: bool) -> Iterator[Section]:
-        """What a user gets with no flags, and with the bundle's INT8 or cascade if it has them.
-
-        `scored` sends the run's own unseen photos, and adds each server's accuracy on them.
-        """
-        bodies, reference = _unseen_photos(run, bundle) if scored else (generated_uploads(), None)
-        files = {
-            v.name: bundle.folder / v.file
-            for v in bundle.manifest.graphs[MAIN_GRAPH].variants
-            if "tensorrt" not in v.runtimes
-        }
-        model, variant = _described(bundle), "bf16" if "bf16" in files else "fp32"
-        plain = fgvc_server("fgvc", bundle, *_ON_CPU, "--variant", variant, "--no-cascade")
-        peer = same_file_peer(run, files["fp32"])
-        note = f"fgvc serves {variant}, as it would from an export with no flags. {_SAME_FILE}"
-        pytorch = litserve("LitServe + PyTorch", pytorch_peer(run))
-        yield self.compare(f"No flags: {model}", note, [plain, peer, pytorch], bodies, reference)
-        yield self.compare(
-            f"No flags, 12 MP uploads: {model}", note, [plain, peer], _large_uploads()
-        )
-
-        is_cascade = bundle.manifest.cascade_threshold is not None
-        if "int8" not in files and not is_cascade:
+    def on_cpu(self, contest: Contest, scratch: Path) -> Iterator[Section]:
+        """What a user gets with no flags, and with the bundle's INT8 or cascade if it has them."""
+        bundle = contest.ours.bundle
+        if bundle.manifest.glances:
+            for precision in contest.precisions:
+                yield from self._zoom_against_one_pass(contest, precision)
             return
-        fastest = fgvc_server("fgvc", bundle, *_ON_CPU)
-        candidates = [fastest, same_file_peer(run, files.get("int8", files["fp32"]))]
+        files, run = cpu_files(bundle), contest.ours.run
+        same_file = "The peer opens the same file, and chooses its own precision."
+        if "float" in contest.precisions:
+            variant = _float_variant(bundle)
+            candidates = [
+                fgvc_server("fgvc", bundle, *_ON_CPU, "--variant", variant, "--no-cascade"),
+                file_peer(pytorch_peer(run), files["fp32"]),
+                litserve("LitServe + PyTorch", pytorch_peer(run)),
+            ]
+            note = f"fgvc serves {variant}, as it would from an export with no flags. {same_file}"
+            yield from self.compare("No flags", bundle, note, candidates, contest.uploads)
+
+        has_int8, is_cascade = "int8" in files, bundle.manifest.cascade_threshold is not None
+        if not ("int8" in contest.precisions if has_int8 else is_cascade):
+            return
+        candidates = [
+            fgvc_server("fgvc", bundle, *_ON_CPU),
+            file_peer(pytorch_peer(run), files.get("int8", files["fp32"])),
+        ]
         if is_cascade:
             alone = first_stage_alone(bundle, scratch / "alone")
             candidates += [
                 fgvc_server("fgvc, first stage alone", alone, *_ON_CPU),
                 fgvc_server("fgvc, full model alone", bundle, *_ON_CPU, "--no-cascade"),
             ]
-        flags = " ".join(["--int8"] * ("int8" in files) + ["--cascade"] * is_cascade)
-        note = f"fgvc serves the bundle's fastest variant. {_SAME_FILE}"
-        yield self.compare(f"With {flags}: {model}", note, candidates, bodies, reference)
-        if not is_cascade:  # A first stage would pass every generated image to the full model.
-            title = f"With {flags}, 12 MP uploads: {model}"
-            yield self.compare(title, note, candidates, _large_uploads())
+        flags = " ".join(["--int8"] * has_int8 + ["--cascade"] * is_cascade)
+        note = f"fgvc serves the bundle's fastest variant. {same_file}"
+        yield from self.compare(f"With {flags}", bundle, note, candidates, contest.uploads)
 
-    def on_gpu(self, run: Run, bundle: Bundle, device: str = "cuda") -> Section:
-        return self.compare(
-            f"Over HTTP: {_described(bundle)}",
-            "fgvc runs with no flags. The peer decodes and resizes on the GPU, and runs the same "
-            "network in FP16.",
-            [fgvc_server("fgvc", bundle, "--device", device), nvjpeg_peer(run, device)],
-            generated_uploads(),
+    def _zoom_against_one_pass(self, contest: Contest, precision: str) -> list[Section]:
+        bundle, theirs = contest.ours.bundle, contest.theirs
+        file, flags = "int8" if precision == "int8" else "fp32", list(_ON_CPU)
+        note = "fgvc runs with no flags."
+        if precision == "float" and "int8" in cpu_files(bundle):
+            flags += ["--variant", _float_variant(bundle)]
+            note = f"fgvc serves {flags[-1]}, with the threshold that was chosen for INT8 as well."
+        plain = pytorch_peer(theirs.run)
+        usual, size = plain.preprocessing.size, bundle.manifest.preprocessing.size
+        crop = plain.preprocessing.model_copy(update={"size": size})
+        smaller = plain.model_copy(update={"preprocessing": crop})
+        peer = file_peer(plain, cpu_files(theirs.bundle)[file])
+        usual_peer = peer._replace(name=f"{peer.name}, one pass at {usual} px")
+        candidates = [
+            fgvc_server("fgvc", bundle, *flags),
+            usual_peer,
+            fgvc_server("fgvc --no-cascade", bundle, *flags, "--no-cascade"),
+            file_peer(smaller, cpu_files(bundle)[file])._replace(
+                name=f"{peer.name}, fgvc's full model at {size} px", tuned_as=usual_peer
+            ),
+        ]
+        note += (
+            f" The peer runs {network_of(theirs.bundle.manifest)} on the central crop, and chooses "
+            "its own precision. Where it runs fgvc's full model instead, with the same crop and "
+            "settings, it shows what a smaller input alone gains."
         )
+        title = "With --int8" if precision == "int8" else "No flags"
+        return self.compare(title, bundle, note, candidates, contest.uploads)
+
+    def on_gpu(
+        self, peer: Run, bundle: Bundle, bodies: Sequence[bytes], device: str = "cuda"
+    ) -> Section:
+        note = (
+            "fgvc runs with no flags. The peer decodes and resizes on the GPU, and makes one pass "
+            f"of {peer.config.backbone} at {peer.config.size} px in FP16."
+        )
+        candidates = [fgvc_server("fgvc", bundle, "--device", device), nvjpeg_peer(peer, device)]
+        return self.compare("Over HTTP", bundle, note, candidates, [Uploads("", bodies)])[0]
 
     def in_fp32(self, run: Run, bundle: Bundle) -> Section:
-        file = bundle.folder / bundle.variants(MAIN_GRAPH, "cpu")["fp32"]
-        return self.compare(
-            f"FP32: {_described(bundle)}",
-            "All compute the same FP32 network.",
-            [
-                fgvc_server("fgvc", bundle, *_ON_CPU, "--variant", "fp32", "--no-cascade"),
-                same_file_peer(run, file, "f32"),
-                litserve("LitServe + PyTorch", pytorch_peer(run)),
-            ],
-            generated_uploads(),
-        )
+        candidates = [
+            fgvc_server("fgvc", bundle, *_ON_CPU, "--variant", "fp32", "--no-cascade"),
+            file_peer(pytorch_peer(run), cpu_files(bundle)["fp32"], "f32"),
+            litserve("LitServe + PyTorch", pytorch_peer(run)),
+        ]
+        note, uploads = "All compute the same FP32 network.", Uploads("", generated_uploads())
+        return self.compare("FP32", bundle, note, candidates, [uploads])[0]
 
     def without_model(self, size: int, scratch: Path) -> list[Section]:
         bundle = stub_bundle(scratch / "free", size)
@@ -125,85 +153,93 @@ class Comparison:
         theirs = litserve("LitServe", peer)
         drafting = litserve("LitServe + Pillow's draft", peer.model_copy(update={"draft": True}))
         note = f"Each photo is decoded and resized to {size} px, as for a fast GPU."
-        return [
-            self.compare("No model, 500 x 375 uploads", note, [ours, theirs], generated_uploads()),
-            self.compare(
-                "No model, 12 MP uploads",
-                note,
-                [ours, theirs, drafting],
-                _large_uploads(),
-            ),
-        ]
+        large = Uploads("12 MP uploads", generated_uploads(4000, 3000, count=4))
+        small = Uploads("500 x 375 uploads", generated_uploads(), servers=2)
+        return self.compare("No model", None, note, [ours, theirs, drafting], [small, large])
 
     def compare(
         self,
-        title: str,
+        case: str,
+        bundle: Bundle | None,
         note: str,
         candidates: Sequence[Candidate],
-        bodies: Sequence[bytes],
-        reference: _Reference | None = None,
-    ) -> Section:
-        """Ratios are of the first candidate to each other one, within a round."""
-        logger.info("\n%s", title)
-        best = [self._best_setting(candidate, bodies) for candidate in candidates]
-        # The same for all, and enough to keep each busy.
-        connections = max(map(_connections, best))
-        traffic: list[list[Traffic]] = [[] for _ in candidates]
-        answers: list[list[Answer]] = []
-        for round_ in range(self.rounds):
-            for candidate, setting, results in zip(candidates, best, traffic, strict=True):
-                with candidate.start(setting) as url:
-                    if round_ == 0:
-                        answers.append(classify_all(url, bodies))
-                    results.append(self._saturate(url, connections, bodies, self.seconds))
+        uploads: Sequence[Uploads],
+    ) -> list[Section]:
+        """A section for each set of uploads. The first candidate is fgvc, serving `bundle`."""
+        model = f": {bundle.manifest.method}, {network_of(bundle.manifest)}" if bundle else ""
+        logger.info("\n%s%s", case, model)
+        results: dict[Uploads, dict[str, _Result]] = defaultdict(dict)  # by the server's name
+        for number, candidate in enumerate(candidates):
+            own = [sent for sent in uploads if number < (sent.servers or len(candidates))]
+            if like := candidate.tuned_as:
+                best = [results[sent][like.name].setting for sent in own]
+            else:
+                best = self._best_settings(candidate, own)
+            for sent, setting in zip(own, best, strict=True):
+                results[sent][candidate.name] = _Result(candidate, setting)
 
-        rows: list[dict[str, Any]] = []
-        for candidate, setting, results, given in zip(
-            candidates, best, traffic, answers, strict=True
-        ):
-            row = {
-                "Server": candidate.name,
-                "Workers, batch": "{}, {}".format(*setting) if setting else "its defaults",
-                "Requests/s": median(result.per_second for result in results),
-                **percentiles([t for result in results for t in result.latencies], 50, 99),
-                "Agreeing %": 100 * _require_agreement(candidate, answers[0], given),
-            }
-            if rows:
-                pairs = zip(traffic[0], results, strict=True)
-                ratios = [ours.per_second / theirs.per_second for ours, theirs in pairs]
-                row["fgvc / this"] = median(ratios)
-                row["Range"] = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            if reference:
-                correct = are_correct(given, reference.labels)
-                row["Top-1 %"] = 100 * float(correct.mean())
-                row["Against FP32 (95 %)"] = paired_difference(correct, reference.exact)
-                row["Full model %"] = 100 * float(np.mean([a.stage == "full" for a in given]))
-            rows.append(row)
+        for _, candidate in product(range(self.rounds), candidates):
+            due = [(s, r[candidate.name]) for s, r in results.items() if candidate.name in r]
+            # Starting takes longer than measuring, so one process serves all that suit its setting.
+            for setting, group in groupby(due, lambda pair: pair[1].setting):
+                with candidate.start(setting) as url:
+                    for sent, result in group:
+                        result.answers = result.answers or classify_all(url, sent.bodies)
+                        # The same for all, and enough to keep each busy.
+                        connections = max(_connections(r.setting) for r in results[sent].values())
+                        traffic = self._saturate(url, connections, sent.bodies, self.seconds)
+                        result.traffic.append(traffic)
+
+        same_network = not (bundle and bundle.manifest.glances)
+        return [
+            Section(
+                title=", ".join(filter(None, (case, sent.name))) + model,
+                notes=[note, self._method(sent, same_network)],
+                rows=_rows(list(results[sent].values()), sent, same_network),
+                chart=Chart(kind="bars", x="Requests/s", label="Server"),
+            )
+            for sent in uploads
+        ]
+
+    def _method(self, sent: Uploads, same_network: bool) -> str:
+        count = len(sent.bodies)
         method = (
             f"The median of {self.rounds} alternating round(s) of {self.seconds:g} s, each on a "
             f"new server process. The load generator shares the {usable_cores()} cores. Uploads "
-            f"average {sum(map(len, bodies)) / len(bodies) / 1000:,.0f} kB. Answers agree where "
-            f"fgvc's top class is within {_CLOSE_CALL} of the other's highest probability."
+            f"average {sum(map(len, sent.bodies)) / count / 1000:,.0f} kB."
         )
-        if reference:
+        if same_network:
             method += (
-                f" Accuracy is through each server, on {len(bodies)} photos that the run was not "
-                f"trained on, where the FP32 graph has {reference.exact.mean():.1%}."
+                f" Answers agree where fgvc's top class is within {_CLOSE_CALL} of the other's "
+                "highest probability."
             )
-        chart = Chart(kind="bars", x="Requests/s", label="Server")
-        return Section(title=title, notes=[note, method], rows=rows, chart=chart)
+        if sent.labels:
+            method += f" Accuracy is through each server, on {count} photos that none trained on."
+        if sent.exact is not None:
+            method += f" The FP32 graph has {sent.exact.mean():.1%}."
+        return method
 
-    def _best_setting(self, candidate: Candidate, bodies: Sequence[bytes]) -> Setting | None:
-        def rate(setting: Any) -> float:
+    def _best_settings(
+        self, candidate: Candidate, uploads: Sequence[Uploads]
+    ) -> list[Setting | None]:
+        """For each set of uploads."""
+
+        def rates(setting: Any) -> list[float]:
             with candidate.start(setting) as url:
-                found = self._saturate(
-                    url, _connections(setting), bodies, self.seconds / 2
-                ).per_second
-            logger.info("%s, %d worker(s), batch %d: %.1f/s", candidate.name, *setting, found)
+                found = [
+                    self._saturate(
+                        url, _connections(setting), s.bodies, self.seconds / 2
+                    ).per_second
+                    for s in uploads
+                ]
+            listed = " and ".join(f"{rate:.1f}/s" for rate in found)
+            logger.info("%s, %d worker(s), batch %d: %s", candidate.name, *setting, listed)
             return found
 
-        only, *others = candidate.settings
-        return max(candidate.settings, key=rate) if others else only
+        settings = candidate.settings
+        if len(settings) == 1:
+            return [settings[0]] * len(uploads)
+        return [settings[best] for best in np.argmax(list(map(rates, settings)), axis=0)]
 
     def _saturate(
         self, url: str, connections: int, bodies: Sequence[bytes], seconds: float
@@ -214,32 +250,44 @@ class Comparison:
         return traffic
 
 
-def _described(bundle: Bundle) -> str:
-    manifest = bundle.manifest
-    return f"{manifest.method}, {manifest.backbone} at {manifest.preprocessing.size} px"
+def _rows(results: Sequence[_Result], sent: Uploads, same_network: bool) -> list[dict[str, Any]]:
+    """Ratios are of the first server to each other one, within a round."""
+    ours, rows = results[0], []
+    for result in results:
+        setting, answers = result.setting, result.answers
+        row = {
+            "Server": result.candidate.name,
+            "Workers, batch": "{}, {}".format(*setting) if setting else "its defaults",
+            "Requests/s": median(traffic.per_second for traffic in result.traffic),
+            **percentiles([t for traffic in result.traffic for t in traffic.latencies], 50, 99),
+        }
+        if same_network:
+            row["Agreeing %"] = 100 * _require_agreement(result.candidate, ours.answers, answers)
+        if sent.labels:
+            correct = are_correct(answers, sent.labels)
+            row["Top-1 %"] = 100 * float(correct.mean())
+            if sent.exact is not None:
+                row["Against FP32 (95 %)"] = paired_difference(correct, sent.exact)
+            elif result is not ours:
+                own = are_correct(ours.answers, sent.labels)
+                row["Against fgvc (95 %)"] = paired_difference(correct, own)
+        if any(answer.stage == "small" for answer in ours.answers) or not same_network:
+            row["Full model %"] = 100 * float(np.mean([a.stage == "full" for a in answers]))
+        if result is not ours:
+            pairs = zip(ours.traffic, result.traffic, strict=True)
+            ratios = [our.per_second / their.per_second for our, their in pairs]
+            row["fgvc / this"] = median(ratios)
+            row["Range"] = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        rows.append(row)
+    return rows
+
+
+def _float_variant(bundle: Bundle) -> str:
+    return "bf16" if "bf16" in cpu_files(bundle) else "fp32"
 
 
 def _connections(setting: Setting | None) -> int:
-    return max(16, 2 * setting.workers * setting.batch if setting else 0)
-
-
-def _large_uploads() -> list[bytes]:
-    return generated_uploads(4000, 3000, count=4)
-
-
-def _unseen_photos(run: Run, bundle: Bundle) -> tuple[list[bytes], _Reference]:
-    if bundle.manifest.weights_sha256 != sha256(run.weights_file):
-        raise FgvcError(f"{bundle.folder} was not exported from {run.folder}.")
-    photos = run.photos()
-    unseen = photos.split("test") or photos.split("val")
-    if not unseen:
-        raise FgvcError(f"The run in {run.folder} has no photos. Use one from fgvc-train.")
-    # Shuffled, since how many photos go on to the full model differs between classes.
-    unseen = [unseen[i] for i in np.random.default_rng(0).permutation(len(unseen))]
-    bodies = [(photos.root / photo.path).read_bytes() for photo in unseen]
-    labels = [photo.label for photo in unseen]
-    with fgvc.load(bundle.folder, variant="fp32", cascade=False) as classifier:
-        return bodies, _Reference(labels, are_correct(classifier.classify(bodies), labels))
+    return max(_FEWEST_CLIENTS, 2 * setting.workers * setting.batch if setting else 0)
 
 
 def _require_agreement(

@@ -29,6 +29,7 @@ _BATCH = 16
 _FEWEST_BATCHES_ON_GPU = 128
 _SIZES = {"500 x 375": (500, 375), "12 MP": (4000, 3000)}
 _LONGEST_PEER_SECONDS = 15
+_AS_THE_PLAIN_LOOP = {"frozen": 0, "warm_start": False, "resize": "crop"}
 
 
 def compare_training(scratch: Path, backbone: str, size: int, photos: int, rounds: int) -> Section:
@@ -38,7 +39,7 @@ def compare_training(scratch: Path, backbone: str, size: int, photos: int, round
     save_tensors(weights, random_weights(backbone, size))
     for name, shape in _SIZES.items():
         data = _write_photos(scratch / name, generated_uploads(*shape, count=4), photos)
-        changes = {"epochs": 2, "batch_size": _BATCH, "frozen": 0, "warm_start": False}
+        changes = {"epochs": 2, "batch_size": _BATCH, **_AS_THE_PLAIN_LOOP}
         request = TrainingRequest(
             "baseline", data, scratch / "run", backbone, size, str(weights), changes=changes
         )

@@ -1,53 +1,54 @@
 """What INT8 and the cascade cost in accuracy, held to one budget.
 
 With 100 held-out photos, one changed answer is a whole point. So where photos are few, each is
-also judged in some of its training views.
+also judged in some random crops.
 """
 
 import logging
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import tee
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
 
+from fgvc.answers import StageResult
 from fgvc.bundle import Bundle
-from fgvc.bundle.calibration import Judge, is_unknown
-from fgvc.bundle.manifest import CASCADE, MAIN_GRAPH, SMALL_GRAPH, Manifest, Verification
-from fgvc.cascade import is_sure, margins, shrink
+from fgvc.bundle.manifest import CASCADE, MAIN_GRAPH, Manifest, Precision, Verification
+from fgvc.cascade import lead
 from fgvc.errors import VerificationError
-from fgvc.images.colour import Pixels
-from fgvc.runtimes import Runtime, open_runtime
-from fgvc.runtimes.base import RuntimeOptions, rows
-from fgvc_export.checks.fitting import fit_temperature
+from fgvc.runtimes import REFERENCE
+from fgvc.runtimes.base import Runtime, rows
+from fgvc_export.checks.stages import open_stages, results_of
 from fgvc_export.checks.statistics import paired_difference
+from fgvc_export.checks.threshold import Logits, Values, choose_threshold, losses
+from fgvc_export.heldout import Views
 
 logger = logging.getLogger(__name__)
-
-Logits = NDArray[np.float32]  # [photos, views, classes]
 
 # The first stage costs a quarter of a plain model, so past this share the cascade saves nothing.
 _MOST_SENT_ON = 0.75
 _MOST_BOX_SHIFT = 0.02
+# Of its side. Training shifts its zooms twice as far.
+_SAME_ZOOM = 0.05
 
 
-class _Stages(NamedTuple):
-    """One variant on one runtime."""
+class _Outputs(NamedTuple):
+    """Of one variant on one runtime, as [photos, views, ...]. Some are empty in some bundles."""
 
     runtime: Runtime
     full: Logits
-    small: Logits | None  # NaN where it does not know the photo, which then goes on
+    small: Logits
+    leads: Values
+    boxes: NDArray[np.float32]
 
 
-def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float) -> Manifest:
-    """The manifest with its records and the cascade's threshold. Raises past `max_drop`.
-
-    `photos` gives each photo's views and its label.
-    """
+def within_budget(bundle: Bundle, views: Views, max_drop: float) -> Manifest:
+    """The manifest with its records and the cascade's threshold. Raises past `max_drop`."""
     manifest = bundle.manifest.model_copy(update={"max_drop": max_drop})
-    labels, variants = _run_all(bundle, photos)
+    labels, variants = views.labels[:, None], _run_all(bundle, views)
+    _require_steady_boxes(variants)
     reference, records = variants[0].full, list[Verification]()
 
     def record(graph: str, runtime: Runtime, logits: Logits, sent_on: float | None = None) -> None:
@@ -69,7 +70,7 @@ def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float
             )
         )
         logger.info(
-            "Judged %s as %s on %d photos in %d view(s): top-1 changes by %s points%s.",
+            "Measured %s as %s on %d photos in %d view(s): top-1 changes by %s points%s.",
             *("the cascade" if graph == CASCADE else runtime.file.path.name, runtime),
             *(len(labels), logits.shape[1], records[-1].accuracy_change),
             "" if sent_on is None else f", and {sent_on:.0%} go on to the full model",
@@ -78,7 +79,7 @@ def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float
     for stages in variants[1:]:
         runtime, name = stages.runtime, stages.runtime.file.path.name
         record(MAIN_GRAPH, runtime, stages.full)
-        drop = max(100 * float(lost.mean()) for lost in _losses(reference, labels, stages.full))
+        drop = max(100 * float(lost.mean()) for lost in losses(reference, labels, stages.full))
         if drop <= max_drop:
             continue
         loss = (
@@ -93,28 +94,36 @@ def judged(bundle: Bundle, photos: Iterable[tuple[Pixels, int]], max_drop: float
             )
         logger.warning("%s So that runtime will not serve it.", loss)
         manifest = _without_int8(manifest, runtime.name)
-    cascades = [(runtime, full, small) for runtime, full, small in variants if small is not None]
-    if not cascades:
+    if not variants[0].leads.size:
         return manifest.with_records(records)
 
-    threshold = max(
-        choose_threshold(small, full, reference, labels, max_drop) for _, full, small in cascades
-    )
-    for runtime, full, small in cascades:
-        sure = is_sure(small, threshold)
+    # A precision's runtimes share the highest threshold that any of them needs.
+    thresholds: dict[Precision, float] = {}
+    for runtime, full, small, leads, _ in variants:
+        own = choose_threshold(leads, small, full, reference, labels, max_drop)
+        thresholds[runtime.file.precision] = max(own, thresholds.get(runtime.file.precision, own))
+    for runtime, full, small, leads, _ in variants:
+        sure = leads > thresholds[runtime.file.precision]
         sent_on = 1 - float(sure.mean())
-        if sent_on > _MOST_SENT_ON:
+        # A glance runs anyway, to find the subject, so whatever it answers is a gain.
+        if sent_on > _MOST_SENT_ON and not manifest.glances:
             raise VerificationError(
-                f"To stay within --max-drop {max_drop:g}, the cascade would send {sent_on:.0%} of "
-                "photos on to the full model, which saves nothing. No bundle was written. "
-                + ("INT8 takes its share of that budget first. " if len(variants) > 1 else "")
-                + "Raise --max-drop, train for more epochs, or export to a new --out with fewer of "
+                f"To stay within --max-drop {max_drop:g} on new photos, the cascade would send "
+                f"{sent_on:.0%} of them on to the full model, which saves nothing. No bundle was "
+                "written. "
+                + (
+                    "INT8 takes its share of that budget first. "
+                    if runtime.file.precision == "int8"
+                    else ""
+                )
+                + f"Raise --max-drop, name more than these {len(labels)} held-out photos with "
+                "--data DIR, train for more epochs, or export to a new --out with fewer of "
                 "--cascade and --int8."
             )
         record(CASCADE, runtime, np.where(sure[..., None], small, full), sent_on)
-    if manifest.cascade_threshold not in (None, threshold):
-        logger.info("The cascade's threshold is now %.3g, to fit the budget.", threshold)
-    return manifest.with_records(records).model_copy(update={"cascade_threshold": threshold})
+    found = {precision: value for precision, value in thresholds.items() if np.isfinite(value)}
+    chosen = {"cascade_threshold": found.get("fp32"), "int8_threshold": found.get("int8")}
+    return manifest.with_records(records).model_copy(update=chosen)
 
 
 def _without_int8(manifest: Manifest, runtime: str) -> Manifest:
@@ -129,106 +138,51 @@ def _without_int8(manifest: Manifest, runtime: str) -> Manifest:
     return manifest
 
 
-def choose_threshold(
-    small: Logits, full: Logits, reference: Logits, labels: NDArray[np.int64], max_drop: float
-) -> float:
-    """The lowest margin such that it, and every higher one, keeps both estimates within budget."""
-    # Photos that go on whatever their margin sort last, and cost what the full model does.
-    goes_on = np.isnan(small[..., 0])
-    leads = np.where(goes_on, 0, margins(small)).ravel()
-    small = np.where(goes_on[..., None], full, small)
-    order, within = np.argsort(-leads, kind="stable"), np.ones(len(leads) + 1, dtype=bool)
-    for early, late in zip(*(_losses(reference, labels, x) for x in (small, full)), strict=True):
-        # drops[k]: with the k surest answered early
-        drops = 100 * np.cumsum([late.sum(), *(early - late)[order]]) / len(leads)
-        within &= drops <= max_drop + 1e-9
-    answered = max(int(np.logical_and.accumulate(within).sum()) - 1, 0)
-    # A sample in which nothing went wrong says nothing of photos less sure than all of it.
-    return float(leads[order[min(answered, max(int((~goes_on).sum()) - 1, 0))]])
-
-
-def _losses(
-    reference: Logits, labels: NDArray[np.int64], candidate: Logits
-) -> list[NDArray[np.float64]]:
-    """Two estimates, for each view, of the correct answers that `candidate` loses.
-
-    One is measured with the labels, and luck can hide a loss from it. The other is what the
-    reference's own calibrated probabilities expect. That one varies far less, and errs on the safe
-    side: it never credits the candidate with knowing better.
-    """
-    labels = np.broadcast_to(labels, reference.shape[:2]).ravel()
-    reference, candidate = (x.reshape(len(labels), -1) for x in (reference, candidate))
-    rows, one_hot = np.arange(len(labels)), labels[:, None] == np.arange(reference.shape[1])
-    expected = softmax(reference / fit_temperature(reference, labels), axis=1)
-    return [
-        truth[rows, reference.argmax(1)] - truth[rows, candidate.argmax(1)]
-        for truth in (one_hot.astype(np.float64), expected)
-    ]
-
-
-def _require_steady_boxes(boxes: Mapping[Runtime, NDArray[np.float32]]) -> None:
-    """The first runtime's are the reference."""
-    for runtime, found in boxes.items():
-        shift = np.median(np.abs(found - next(iter(boxes.values()))).max((1, 2)))
-        if shift > _MOST_BOX_SHIFT:
+def _require_steady_boxes(variants: Sequence[_Outputs]) -> None:
+    """A method's own regions, against those of the first variant."""
+    for variant in variants:
+        errors = np.abs(variant.boxes - variants[0].boxes)
+        if errors.size and (shift := np.median(errors.max((2, 3)))) > _MOST_BOX_SHIFT:
             raise VerificationError(
-                f"{runtime.file.path.name} moves the typical photo's regions by {shift:.0%} of its "
-                "side. No bundle was written. Export to a new --out without --int8."
+                f"{variant.runtime.file.path.name} moves the typical photo's regions by "
+                f"{shift:.0%} of its side. No bundle was written. Export to a new --out without "
+                "--int8."
             )
 
 
-def _run_all(
-    bundle: Bundle, photos: Iterable[tuple[Pixels, int]]
-) -> tuple[NDArray[np.int64], list[_Stages]]:
-    """The labels [photos, 1], and the logits of FP32 and then of each INT8 variant."""
-    manifest = bundle.manifest
-    graphs = [graph for graph in (MAIN_GRAPH, SMALL_GRAPH) if graph in manifest.graphs]
-    variants = manifest.graphs[MAIN_GRAPH].variants
-    choices = [
-        ("cpu", "fp32"),
-        *((name, v.name) for v in variants if v.name == "int8" for name in v.runtimes),
-    ]
+def _run_all(bundle: Bundle, views: Views) -> list[_Outputs]:
+    """FP32's outputs, and then those of INT8 on each of its runtimes."""
+    listed = bundle.manifest.graphs[MAIN_GRAPH].variants
+    choices: list[tuple[str, Precision]] = [(REFERENCE, "fp32")]
+    choices += [(name, v.name) for v in listed if v.name == "int8" for name in v.runtimes]
     with ExitStack() as stack:
-        opened: list[Mapping[str, Runtime]] = [
-            {
-                graph: stack.enter_context(
-                    closing(open_runtime(bundle, graph, *choice, RuntimeOptions()))
-                )
-                for graph in graphs
-            }
-            for choice in choices
+        opened = [stack.enter_context(open_stages(bundle, *choice)) for choice in choices]
+        streams = map(results_of, opened, tee(views.images(), len(opened)))
+        found = [
+            [_outputs(result, same[0], c.runtime) for result, c in zip(same, opened, strict=True)]
+            for same in zip(*streams, strict=True)
         ]
-        judges = {
-            first: Judge.of(bundle, SMALL_GRAPH, first.file.precision)
-            for group in opened
-            if (first := group.get(SMALL_GRAPH))
-        }
-        labels = []
-        boxes: dict[Runtime, list[NDArray[np.float32]]] = {}
-        logits: dict[Runtime, list[Logits]] = {r: [] for group in opened for r in group.values()}
-        for views, label in photos:
-            labels.append([label])
-            for runtime, found in logits.items():
-                images = [shrink(view, runtime.file.graph.size) for view in views]
-                outputs = runtime.run(images)
-                if not all(np.isfinite(values).all() for values in outputs.values()):
-                    raise VerificationError(
-                        f"{runtime.file.path.name} gives NaN or infinity. No bundle was written."
-                    )
-                found.append(outputs["logits"])
-                if runtime in judges:
-                    unknown = [
-                        bool(is_unknown(judges[runtime].margin(row))) for row in rows(outputs)
-                    ]
-                    found[-1][unknown] = np.nan
-                if "boxes" in outputs:
-                    boxes.setdefault(runtime, []).append(outputs["boxes"])
-    _require_steady_boxes({runtime: np.concatenate(found) for runtime, found in boxes.items()})
-    return np.array(labels), [
-        _Stages(
-            group[MAIN_GRAPH],
-            np.stack(logits[group[MAIN_GRAPH]]),
-            np.stack(logits[group[SMALL_GRAPH]]) if SMALL_GRAPH in group else None,
-        )
-        for group in opened
+
+    def by_photo(each: Sequence[object]) -> NDArray[Any]:
+        values = np.array([value for value in each if value is not None])
+        return values.reshape(-1, views.each, *values.shape[1:])
+
+    return [
+        _Outputs(classifier.runtime, *map(by_photo, zip(*own, strict=True)))
+        for classifier, own in zip(opened, zip(*found, strict=True), strict=True)
     ]
+
+
+def _outputs(result: StageResult, reference: StageResult, runtime: Runtime) -> tuple[object, ...]:
+    """One view's share of `_Outputs`.
+
+    Rounding moves a zoom by a pixel or two, which changes close calls either way, and would count
+    as a loss. So such a zoom is replaced by the reference's. One that moved further counts in full.
+    """
+    row, first = result.row, result.first
+    moved = np.subtract(
+        result.picture.frame.box.shares_of(reference.picture.frame.box), (0, 0, 1, 1)
+    )
+    if 0 < np.abs(moved).max() < _SAME_ZOOM:
+        (row,) = rows(runtime.run([reference.picture.pixels]))
+    return row["logits"], first and first.row["logits"], first and lead(first), row.get("boxes")

@@ -3,25 +3,28 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from fgvc._support.files import sha256
-from fgvc._support.machine import usable_cores
-from fgvc._support.parallel import chunks, map_ahead
+from fgvc._support.parallel import chunks
 from fgvc._support.progress import progress_bar
+from fgvc.answers import Row, StageResult
 from fgvc.bundle import Bundle
 from fgvc.bundle.agreement import Outputs
-from fgvc.bundle.calibration import Judge, Vector, class_means_file
-from fgvc.bundle.manifest import PAIR_GRAPH, Calibration, Manifest, Precision
-from fgvc.cascade import shrink
-from fgvc.images import decode
-from fgvc.images.colour import Pixels
-from fgvc.runtimes import Runtime, open_runtime
-from fgvc.runtimes.base import RuntimeOptions, concatenate
+from fgvc.bundle.calibration import Vector, class_means_file
+from fgvc.bundle.manifest import (
+    MAIN_GRAPH,
+    PAIR_GRAPH,
+    SMALL_GRAPH,
+    Calibration,
+    Manifest,
+    Precision,
+)
+from fgvc.classifier import Classifier
 from fgvc_export.checks.fitting import (
     Labels,
     class_means,
@@ -29,6 +32,7 @@ from fgvc_export.checks.fitting import (
     fit_familiarity,
     fit_temperature,
 )
+from fgvc_export.checks.stages import open_stages, results_of
 from fgvc_export.checks.verification import FLOAT_RUNTIMES
 from fgvc_export.heldout import HeldOut, example_photos
 from fgvc_train.data import Photo, PhotoSet
@@ -79,8 +83,8 @@ def calibrated(bundle: Bundle, held_out: HeldOut, learnt: PhotoSet) -> Manifest:
         logger.warning(f'It never says "unknown", as some classes have too few photos. {_REMEDY}')
     elif count < _STEADY_PHOTOS:
         logger.warning(
-            '"Unknown" aims to flag 5 % of photos like those, but from so few it may be far '
-            f"off. For a surer threshold, name {_STEADY_PHOTOS} or more with --data DIR."
+            'The threshold for "unknown" was fitted on few photos, so it may flag far more or far '
+            f"fewer than 5 % of known photos. Name {_STEADY_PHOTOS} or more with --data DIR."
         )
     else:
         logger.info('"Unknown" will flag about 5 % of photos like those.')
@@ -123,80 +127,88 @@ def _completed(bundle: Bundle, photos: PhotoSet, examples: PhotoSet | None) -> M
     """With the calibrations that it lacks. `examples` give the means of graphs that have none."""
     manifest, files = bundle.manifest, dict(bundle.manifest.files)
     calibrations, labels = list(manifest.calibrations), _labels(photos.photos, manifest)
-    for graph in manifest.graphs:
-        precisions: list[Precision] = ["fp32"]
-        precisions += {v.name for v in manifest.graphs[graph].variants if v.name == "int8"}
-        if not (lacking := [p for p in precisions if not manifest.calibration(graph, p)]):
-            continue
-        with ExitStack() as stack:
-            opened = {p: stack.enter_context(closing(_open(bundle, graph, p))) for p in precisions}
-            if graph == PAIR_GRAPH:
-                calibrations.append(_of_pairs(opened["fp32"], photos, manifest))
-                continue
-            found = _outputs(opened, photos, manifest)
-            own_sums = _sums(found["fp32"], photos, manifest)
-            means = Judge.of(bundle, graph, "fp32").class_means
-            if means is None and examples:
-                sums = own_sums
-                if examples is not photos:
-                    typical = _outputs({"fp32": opened["fp32"]}, examples, manifest)["fp32"]
-                    sums = _sums(typical, examples, manifest)
-                means, path = class_means(sums), bundle.folder / class_means_file(graph)
-                np.savez(path, **cast(Any, {graph: means}))
+    lacking = dict.fromkeys(
+        (graph, variant.name)
+        for graph, described in manifest.graphs.items()
+        for variant in described.variants
+        if variant.name in ("fp32", "int8") and not manifest.calibration(graph, variant.name)
+    )
+    if not lacking:
+        return manifest
+    with _open(bundle, "fp32") as classifier:
+        found = {"fp32": _outputs(classifier, photos)}
+        means = {
+            g: calibrator.class_means for g, calibrator in classifier.route.calibrators.items()
+        }
+        if (PAIR_GRAPH, "fp32") in lacking:
+            pair = _of_pairs(classifier, photos)
+        new = [g for g in found["fp32"] if means[g] is None and (g, "fp32") in lacking]
+        if new and examples:
+            typical = found["fp32"] if examples is photos else _outputs(classifier, examples)
+            for graph in new:
+                means[graph] = class_means(_sums(typical[graph], examples, manifest))
+                path = bundle.folder / class_means_file(graph)
+                np.savez(path, **cast(Any, {graph: means[graph]}))
                 files[path.name] = sha256(path)
-        for precision in lacking:
-            outputs, scale = found[precision], None
-            if means is not None:
-                # Where these very photos gave the means, each must be taken out of its own.
-                are_own = np.allclose(means, class_means(own_sums), rtol=0, atol=_ROUNDING)
-                sums, own = (own_sums, labels) if are_own else (means, None)
-                scale = fit_familiarity(outputs, sums, own)
-            temperature = fit_temperature(outputs["logits"], labels)
-            calibrations.append(
-                Calibration(
-                    graph=graph, variant=precision, temperature=temperature, familiarity=scale
-                )
-            )
+    if any(precision == "int8" for _, precision in lacking):
+        with _open(bundle, "int8") as classifier:
+            found["int8"] = _outputs(classifier, photos)
+    for graph, precision in lacking:
+        if graph == PAIR_GRAPH:
+            calibrations.append(pair)
+            continue
+        outputs, scale = found[precision][graph], None
+        if (own_means := means[graph]) is not None:
+            # Where these very photos gave the means, each must be taken out of its own.
+            own_sums = _sums(found["fp32"][graph], photos, manifest)
+            are_own = np.allclose(own_means, class_means(own_sums), rtol=0, atol=_ROUNDING)
+            sums, own = (own_sums, labels) if are_own else (own_means, None)
+            scale = fit_familiarity(outputs, sums, own)
+        temperature = fit_temperature(outputs["logits"], labels)
+        calibrations.append(
+            Calibration(graph=graph, variant=precision, temperature=temperature, familiarity=scale)
+        )
     return manifest.model_copy(update={"calibrations": tuple(calibrations), "files": files})
 
 
-def _open(bundle: Bundle, graph: str, precision: Precision) -> Runtime:
+def _open(bundle: Bundle, precision: Precision) -> Classifier:
     """The float variants share FP32's calibration, and all INT8 engines that of the first."""
-    variants = bundle.manifest.graphs[graph].variants
-    runtimes = next(v.runtimes for v in variants if v.name == precision)[:1] or FLOAT_RUNTIMES
-    return open_runtime(bundle, graph, runtimes, precision, RuntimeOptions())
+    variants = bundle.manifest.graphs[MAIN_GRAPH].variants
+    runtimes = next(v.runtimes for v in variants if v.name == precision)[:1]
+    return open_stages(bundle, runtimes or FLOAT_RUNTIMES, precision)
 
 
 def _sums(outputs: Outputs, photos: PhotoSet, manifest: Manifest) -> Vector:
     return class_sums(outputs["embedding"], _labels(photos.photos, manifest), len(manifest.labels))
 
 
-def _batches(photos: PhotoSet, manifest: Manifest) -> Iterator[list[Pixels]]:
-    def pixels(photo: Photo) -> Pixels:
-        return decode(photos.source(photo), manifest.preprocessing.frame).pixels
-
-    with progress_bar() as bar:
-        tracked = bar.track(photos.photos, description="Calibrating")
-        yield from chunks(map_ahead(pixels, tracked, usable_cores(), _BATCH), _BATCH)
-
-
 def _labels(photos: Sequence[Photo], manifest: Manifest) -> Labels:
     return np.array(class_numbers(photos, manifest.labels))
 
 
-def _outputs(
-    runtimes: Mapping[Precision, Runtime], photos: PhotoSet, manifest: Manifest
-) -> dict[Precision, Outputs]:
-    parts: dict[Precision, list[Outputs]] = {precision: [] for precision in runtimes}
-    for batch in _batches(photos, manifest):
-        for precision, runtime in runtimes.items():
-            images = [shrink(pixels, runtime.file.graph.size) for pixels in batch]
-            parts[precision].append(runtime.run(images))
-    return {precision: concatenate(outputs) for precision, outputs in parts.items()}
+def _results(classifier: Classifier, photos: PhotoSet) -> Iterator[StageResult]:
+    with progress_bar() as bar:
+        tracked = bar.track(photos.photos, description="Calibrating")
+        yield from results_of(classifier, map(photos.source, tracked))
 
 
-def _of_pairs(runtime: Runtime, photos: PhotoSet, manifest: Manifest) -> Calibration:
-    photos = photos.spread(_PARTNERS)
-    logits = [runtime.run(b, b[1:] + b[:1])["logits"] for b in _batches(photos, manifest)]
-    temperature = fit_temperature(np.concatenate(logits), _labels(photos.photos, manifest))
+def _outputs(classifier: Classifier, photos: PhotoSet) -> dict[str, Outputs]:
+    """By graph."""
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for result in _results(classifier, photos):
+        rows[MAIN_GRAPH].append(result.row)
+        if result.first:
+            rows[SMALL_GRAPH].append(result.first.row)
+    return {
+        graph: {name: np.stack([row[name] for row in own]) for name in ("logits", "embedding")}
+        for graph, own in rows.items()
+    }
+
+
+def _of_pairs(classifier: Classifier, photos: PhotoSet) -> Calibration:
+    photos, runtime = photos.spread(_PARTNERS), classifier.runtimes[PAIR_GRAPH]
+    pixels = (result.picture.pixels for result in _results(classifier, photos))
+    logits = [runtime.run(b, b[1:] + b[:1])["logits"] for b in chunks(pixels, _BATCH)]
+    labels = _labels(photos.photos, classifier.manifest)
+    temperature = fit_temperature(np.concatenate(logits), labels)
     return Calibration(graph=PAIR_GRAPH, variant="fp32", temperature=temperature)

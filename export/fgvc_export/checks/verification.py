@@ -15,8 +15,9 @@ from fgvc.bundle.agreement import Outputs, Rerun, agreeing_share, decided_rows, 
 from fgvc.bundle.manifest import PAIR_GRAPH, Variant, Verification
 from fgvc.errors import FgvcError
 from fgvc.images.colour import Pixels
-from fgvc.runtimes import Runtime, choices, open_runtime, unavailable
-from fgvc.runtimes.base import RuntimeOptions, concatenate
+from fgvc.runtimes import REFERENCE, RUNTIMES
+from fgvc.runtimes.base import Runtime, RuntimeOptions, concatenate
+from fgvc.runtimes.selection import choices, open_runtime, unavailable
 from fgvc_export.checks.statistics import paired_difference
 from fgvc_export.heldout import HeldOut
 from fgvc_train.engine.device import choose_device
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 _BATCH = 8
 _OPTIONS = RuntimeOptions(max_batch=_BATCH)
 # The GPU runtimes that start in seconds, and the one that all others check themselves against.
-FLOAT_RUNTIMES = ("torch", "cuda", "cpu")
+FLOAT_RUNTIMES = (*(n for n, e in RUNTIMES.items() if e.on_gpu and not e.builds_engine), REFERENCE)
 
 
 class Reference(NamedTuple):
@@ -64,7 +65,7 @@ def reference_for(model: Method, graph: str, photos: HeldOut) -> Reference:
 
     starts = range(0, len(photos.pixels), _BATCH)
     outputs = concatenate([run(forward, slice(start, start + _BATCH)) for start in starts])
-    return Reference(inputs, photos.labels, outputs, rerun if "boxes" in outputs else None)
+    return Reference(inputs, photos.labels, outputs, rerun if model.zooms else None)
 
 
 def verify_graph(
@@ -72,23 +73,26 @@ def verify_graph(
     graph: str,
     reference: Reference,
     written: Collection[str],
-    on_tensorrt: bool,
-    on_torch: bool,
+    asked: Sequence[str],
 ) -> Iterator[Verification]:
     """Check the float files, or raise. Those `written`, or on a new runtime, get a record.
 
-    The others are checked too, since what is added must be of the same network.
+    The others are checked too, since what is added must be of the same network. `asked` names
+    runtimes that must be among the checks.
     """
     recorded = {(r.variant, r.runtime) for r in bundle.manifest.verifications if r.graph == graph}
-    for precision, file in bundle.variants(graph, "cpu").items():
+    for precision, file in bundle.variants(graph, REFERENCE).items():
         if precision == "int8" or not (bundle.folder / file).is_file():
             continue
         # On a GPU if there is one, since a CPU does not round FP16 the way a GPU does.
         checks: list[tuple[str | Sequence[str], RuntimeOptions]] = [(FLOAT_RUNTIMES, _OPTIONS)]
-        if on_torch and precision == "fp16" and unavailable("torch", _OPTIONS):
-            checks.append(("torch", RuntimeOptions(device="cpu")))
-        if on_tensorrt and precision == next(choices(bundle, graph, ["tensorrt"]))[1]:
-            checks.append(("tensorrt", RuntimeOptions()))
+        for name in asked:
+            if precision != next(choices(bundle, graph, [name]))[1]:
+                continue
+            if RUNTIMES[name].builds_engine:
+                checks.append((name, RuntimeOptions()))
+            elif unavailable(name, _OPTIONS):
+                checks.append((name, RuntimeOptions(device="cpu")))
         of_another_run = f"The bundle's {file} is not this run's model: {{}}. Choose another --out."
         complaint = "" if file in written else of_another_run
         for names, options in checks:
@@ -96,35 +100,37 @@ def verify_graph(
                 record = verify_runtime(runtime, reference, complaint)
             if file in written or (precision, record.runtime) not in recorded:
                 yield record
-    if on_tensorrt and "int8" in bundle.variants(graph, "tensorrt"):
-        # It is judged with the budget, unless it is an earlier one that only lacks its engine.
-        open_runtime(bundle, graph, "tensorrt", "int8", RuntimeOptions()).close()
+    for name in asked:
+        if "int8" in bundle.variants(graph, name):
+            # It is judged with the budget, unless it is an earlier one that only lacks its engine.
+            open_runtime(bundle, graph, name, "int8", RuntimeOptions()).close()
 
 
-def verify_on_openvino(bundle: Bundle, graph: str, reference: Reference) -> Bundle:
-    """The bundle with OpenVINO's records, and with bf16 if the graph bears it.
+def verify_on_cpus(bundle: Bundle, graph: str, reference: Reference) -> Bundle:
+    """The bundle with the other CPU runtimes' records, and with bf16 if the graph bears it.
 
     Nobody asked for either, so a failure leaves them out rather than stop the export.
     """
-    if unavailable("openvino", RuntimeOptions()):
-        return bundle
-    described = bundle.manifest.graphs[graph]
-    file = bundle.variants(graph, "openvino")["fp32"]
-    trials = {"fp32": described.variants}
-    # OpenVINO has one switch for the whole graph, and 8 bits cannot place a zoom to the pixel.
-    if "boxes" not in described.outputs:
-        bf16 = Variant(name="bf16", file=file, runtimes=("openvino",))
-        trials["bf16"] = (*described.variants, bf16)
-    for precision, variants in trials.items():
-        manifest = bundle.manifest.with_variants(graph, variants)
-        trial = Bundle(bundle.folder, manifest)
-        try:
-            with closing(open_runtime(trial, graph, "openvino", precision, RuntimeOptions())) as r:
-                record = verify_runtime(r, reference, "{}.")
-        except (FgvcError, RuntimeError) as error:
-            logger.info("%s is not offered as %s on OpenVINO: %s", file, precision, error)
-            break
-        bundle = Bundle(bundle.folder, manifest.with_records([record]))
+    for name, entry in RUNTIMES.items():
+        if entry.on_gpu or name == REFERENCE or unavailable(name, RuntimeOptions()):
+            continue
+        described = bundle.manifest.graphs[graph]
+        file = bundle.variants(graph, name)["fp32"]
+        trials = {"fp32": described.variants}
+        # bf16 is one switch for the whole graph, and 8 bits cannot place a zoom to the pixel.
+        if "bf16" in entry.variants and not described.zooms:
+            bf16 = Variant(name="bf16", file=file, runtimes=(name,))
+            trials["bf16"] = (*described.variants, bf16)
+        for precision, variants in trials.items():
+            manifest = bundle.manifest.with_variants(graph, variants)
+            trial = Bundle(bundle.folder, manifest)
+            try:
+                with closing(open_runtime(trial, graph, name, precision, RuntimeOptions())) as r:
+                    record = verify_runtime(r, reference, "{}.")
+            except (FgvcError, RuntimeError) as error:
+                logger.info("%s is not offered as %s on %s: %s", file, precision, name, error)
+                break
+            bundle = Bundle(bundle.folder, manifest.with_records([record]))
     return bundle
 
 
@@ -152,8 +158,10 @@ def verify_runtime(runtime: Runtime, against: Reference, complaint: str = "") ->
         file.precision,
         complaint or _refusal(runtime),
         rerun,
+        file.graph.choices,
     )
     expected, actual = reference["logits"], outputs["logits"]
+    decided = decided_rows(reference, file.graph.choices)
     correct, before = (logits.argmax(1) == labels for logits in (actual, expected))
     record = Verification(
         graph=file.graph_name,
@@ -162,12 +170,12 @@ def verify_runtime(runtime: Runtime, against: Reference, complaint: str = "") ->
         device=runtime.device,
         emulated=file.precision == "fp16" and runtime.device == "cpu",
         photos=count,
-        max_logit_error=float(np.abs(actual - expected)[decided_rows(reference)].max()),
+        max_logit_error=float(np.abs(actual - expected)[decided].max()),
         top1_disagreements=int((actual.argmax(1) != expected.argmax(1)).sum()),
         generated=labels is None,
         accuracy=None if labels is None else 100 * float(correct.mean()),
         accuracy_change=None if labels is None else paired_difference(correct, before),
-        agreeing_poses=agreeing_share(reference, outputs, "poses"),
+        agreeing_poses=agreeing_share(reference, outputs, file.graph.choices),
     )
     logger.info(
         "Verified %s as %s%s on %d %s: largest logit error %.2g, %d top-1 disagreements%s.",

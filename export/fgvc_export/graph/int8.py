@@ -1,7 +1,8 @@
 """Static INT8 quantisation of a graph's backbones, as standard Q/DQ operators.
 
 Heads, gates, zooms and searches stay in float, and so does a backbone that its method spares. In
-TensorRT's form, the backbones' other layers are in FP16.
+the symmetric form, which is TensorRT's, the
+backbones' other layers are in FP16.
 """
 
 import logging
@@ -15,11 +16,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantType, quantize_static
 
 from fgvc.errors import FgvcError
 from fgvc.images.colour import Pixels
+from fgvc.runtimes import Int8Form
+from fgvc_export.graph.linear_layers import balance, round_weights
 from fgvc_export.graph.modules import FromPixels, in_fp16, reducible_backbones
 from fgvc_export.graph.rounding import round_filters
 from fgvc_export.graph.stems import NormaliseRows, widen_stems
@@ -32,16 +36,16 @@ _BATCH = 8
 _OPSET_WITH_FP16_SCALES = 19
 _AVERAGED = {"CalibMovingAverage": True}
 
-_FORMS: dict[str, dict[str, Any]] = {
+_FORMS: dict[Int8Form, dict[str, Any]] = {
     # Without VNNI, x86 adds two products in 16 bits. With 7-bit weights those cannot saturate, so
     # one file gives the same answers on every CPU.
-    "cpu": {
+    "asymmetric": {
         "activation_type": QuantType.QUInt8,
         "reduce_range": True,
         "extra_options": {**_AVERAGED, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
     },
     # No zero points and no INT32 biases. TensorRT fuses what follows a layer only if it is float.
-    "tensorrt": {
+    "symmetric": {
         "activation_type": QuantType.QInt8,
         "extra_options": {
             **_AVERAGED,
@@ -55,23 +59,15 @@ _FORMS: dict[str, dict[str, Any]] = {
 
 
 def write_int8(
-    fp32: FromPixels, outputs: list[str], photos: Pixels, paths: Mapping[str, Path]
+    fp32: FromPixels, outputs: list[str], photos: Pixels, paths: Mapping[Int8Form, Path]
 ) -> None:
-    """`paths` gives a file for each runtime's form: `cpu`, `tensorrt` or both."""
-    module, size = deepcopy(fp32), photos.shape[1]
-    module.normalise = NormaliseRows(module.normalise, size)
-    reducible = [backbone for backbone in reducible_backbones(module) if backbone.quantisable]
-    for backbone in reducible:
-        widen_stems(backbone)
-    scopes = tuple(
-        f"{name}."
-        for name, part in module.named_modules(remove_duplicate=False)
-        if part in reducible
-    )
+    """`paths` gives a file for each form that is wanted."""
     for form, path in paths.items():
+        steps = 64 if _FORMS[form].get("reduce_range") else 127
+        module, scopes = _prepared(fp32, photos, steps)
         # TensorRT computes each layer in the type that the file gives it.
-        source = in_fp16(module) if form == "tensorrt" else module
-        model = to_onnx(trace(source, example_inputs(1, size)), ["image"], outputs)
+        source = in_fp16(module) if form == "symmetric" else module
+        model = to_onnx(trace(source, example_inputs(1, photos.shape[1])), ["image"], outputs)
         in_backbones = {
             node.name
             for node in model.graph
@@ -82,14 +78,32 @@ def write_int8(
         layers = _layers(proto.graph, in_backbones)
         if not layers:  # The quantiser would take an empty list for all.
             raise FgvcError("No layer of this model can be quantised. Export it without --int8.")
-        _round_weights(proto.graph, layers, 64 if _FORMS[form].get("reduce_range") else 127)
-        if form == "tensorrt":
+        _round_filters(proto.graph, layers, steps)
+        if form == "symmetric":
             proto.opset_import[0].version = _OPSET_WITH_FP16_SCALES
         onnx.save(proto, path)
-        joints = _joints(proto.graph, layers) if form == "cpu" else []
+        joints = _joints(proto.graph, layers) if form == "asymmetric" else []
         _quantise(path, layers + joints, photos, form)
-        if form == "tensorrt":
+        if form == "symmetric":
             _rescale_weights(path)
+
+
+def _prepared(fp32: FromPixels, photos: Pixels, steps: int) -> tuple[FromPixels, tuple[str, ...]]:
+    """A copy that is ready to be quantised, and the names of the backbones in it that will be."""
+    module = deepcopy(fp32)
+    module.normalise = NormaliseRows(module.normalise, photos.shape[1])
+    reducible = [backbone for backbone in reducible_backbones(module) if backbone.quantisable]
+    for backbone in reducible:
+        widen_stems(backbone)
+
+    def run() -> None:
+        for batch in torch.from_numpy(photos[:CALIBRATION_PHOTOS]).split(_BATCH):
+            module(batch)
+
+    balance(reducible, run)
+    round_weights(reducible, run, steps)
+    parts = module.named_modules(remove_duplicate=False)
+    return module, tuple(f"{name}." for name, part in parts if part in reducible)
 
 
 def _layers(graph: onnx.GraphProto, names: set[str | None]) -> list[onnx.NodeProto]:
@@ -105,8 +119,11 @@ def _layers(graph: onnx.GraphProto, names: set[str | None]) -> list[onnx.NodePro
     ]
 
 
-def _round_weights(graph: onnx.GraphProto, layers: list[onnx.NodeProto], steps: int) -> None:
-    """Onto the quantiser's own grid, where its plain rounding leaves them as they are."""
+def _round_filters(graph: onnx.GraphProto, layers: list[onnx.NodeProto], steps: int) -> None:
+    """Onto the quantiser's own grid, where its plain rounding leaves them as they are.
+
+    Those of linear layers are on it already.
+    """
     operators = {node.input[1]: node.op_type for node in layers}
     for weight in graph.initializer:
         if weight.name in operators:
@@ -146,7 +163,7 @@ def _joints(graph: onnx.GraphProto, layers: list[onnx.NodeProto]) -> list[onnx.N
     return joints
 
 
-def _quantise(path: Path, nodes: list[onnx.NodeProto], photos: Pixels, form: str) -> None:
+def _quantise(path: Path, nodes: list[onnx.NodeProto], photos: Pixels, form: Int8Form) -> None:
     starts = range(0, min(len(photos), CALIBRATION_PHOTOS), _BATCH)
     batches = ({"image": photos[start : start + _BATCH]} for start in starts)
     with without_advice():

@@ -26,8 +26,8 @@ from fgvc.bundle import GraphFile
 from fgvc.bundle.agreement import Outputs
 from fgvc.runtimes.base import Images, Runtime, RuntimeOptions
 from fgvc.runtimes.gpu.device import checked, find_gpu
-from fgvc.runtimes.gpu.startup import check_against_fp32, padded_sizes
 from fgvc.runtimes.gpu.turns import Turns
+from fgvc.runtimes.startup import check_against_fp32, padded_sizes
 
 logger = logging.getLogger(__name__)
 

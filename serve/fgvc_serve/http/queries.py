@@ -1,17 +1,26 @@
 """The routes' query strings. Unlike FastAPI, the parser refuses an option with two values."""
 
 from functools import lru_cache
+from typing import Annotated
 from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 from pydantic.json_schema import SkipJsonSchema
 
 from fgvc.answers import DEFAULT_TOP_K
-from fgvc.errors import invalid_fields
+from fgvc.errors import ImageError, invalid_fields
+from fgvc.images.framing import Box
 from fgvc_serve.errors import RequestError
 
 _MAX_QUERY_BYTES = 2048
+
+
+def _box(text: str) -> Box:
+    try:
+        return Box.checked(text)
+    except ImageError as error:
+        raise ValueError(error.message.rstrip(".")) from error
 
 
 class EmptyQuery(BaseModel):
@@ -28,9 +37,20 @@ class TimedQuery(ModelQuery):
     )
 
 
-class ClassifyQuery(TimedQuery):
+class BoxQuery(TimedQuery):
+    box: Annotated[Box | None, PlainValidator(_box, json_schema_input_type=str)] = Field(
+        None,
+        description="x1,y1,x2,y2 in pixels of the upright photo. Only that part is looked at.",
+    )
+
+
+class PairQuery(TimedQuery):
     top_k: int = Field(DEFAULT_TOP_K, ge=1, description="How many classes to return")
     explain: bool = Field(False, description="Add the top class's heat map")
+
+
+class ClassifyQuery(PairQuery, BoxQuery):
+    pass
 
 
 @lru_cache(maxsize=64)

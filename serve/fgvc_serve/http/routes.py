@@ -11,7 +11,7 @@ from fgvc.errors import FgvcError
 from fgvc_serve.errors import RequestError
 from fgvc_serve.http.admission import RequestContext
 from fgvc_serve.http.errors import Problem, as_request_error, json_response
-from fgvc_serve.http.queries import ClassifyQuery, TimedQuery
+from fgvc_serve.http.queries import BoxQuery, ClassifyQuery, PairQuery
 from fgvc_serve.http.uploads import Upload
 from fgvc_serve.inference.model import ServedModel
 from fgvc_serve.inference.service import Service
@@ -43,7 +43,8 @@ def add_image_routes(app: FastAPI, service: Service) -> None:
         with RequestContext(service, request, query.model) as context:
             content = await context.upload.one()
             async with context.admit(1, query.timeout) as model:
-                return json_response(await model.classify(content, query.top_k, query.explain))
+                found = await model.classify(content, query.top_k, query.explain, query.box)
+                return json_response(found)
 
     @app.post(
         "/classify/batch",
@@ -59,7 +60,7 @@ def add_image_routes(app: FastAPI, service: Service) -> None:
             if isinstance(upload, RequestError):
                 return Problem.of(upload)
             try:
-                return await model.classify(upload, query.top_k, query.explain)
+                return await model.classify(upload, query.top_k, query.explain, query.box)
             except (FgvcError, RequestError, MemoryError) as error:
                 return Problem.of(as_request_error(error))
 
@@ -73,7 +74,7 @@ def add_image_routes(app: FastAPI, service: Service) -> None:
         response_model=PairResults,
         openapi_extra=_form_body(file=_FILE, partner=_FILE),
     )
-    async def classify_pair(request: Request, query: Annotated[ClassifyQuery, Query()]) -> Response:
+    async def classify_pair(request: Request, query: Annotated[PairQuery, Query()]) -> Response:
         """Classify two images by comparing them with each other. It needs a PCI model."""
         with RequestContext(service, request, query.model) as context:
             _require_pairs(service.model(query.model))
@@ -84,12 +85,14 @@ def add_image_routes(app: FastAPI, service: Service) -> None:
         return json_response(PairResults(results=answers))
 
     @app.post("/embed", response_model=Embedding, openapi_extra=_form_body(raw=True, file=_FILE))
-    async def embed(request: Request, query: Annotated[TimedQuery, Query()]) -> Response:
+    async def embed(request: Request, query: Annotated[BoxQuery, Query()]) -> Response:
         """Embed one image. The dot product of two embeddings measures their similarity."""
         with RequestContext(service, request, query.model) as context:
             content = await context.upload.one()
             async with context.admit(1, query.timeout) as model:
-                vector = (await model.read(content, model.route.full_only)).embedding.tolist()
+                vector = (
+                    await model.run(content, model.route.full_only, query.box)
+                ).embedding.tolist()
         card = model.card
         return json_response(
             Embedding(model=card.name, version=card.version, variant=card.variant, embedding=vector)

@@ -16,8 +16,7 @@ from typing import NamedTuple
 from fgvc.answers import Row
 from fgvc.errors import FgvcError
 from fgvc.images.colour import Pixels
-from fgvc.runtimes import Runtime
-from fgvc.runtimes.base import rows
+from fgvc.runtimes.base import Runtime, rows
 
 logger = logging.getLogger(__name__)
 

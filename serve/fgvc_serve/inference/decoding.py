@@ -35,7 +35,7 @@ class Decoder:
         self._large = ThreadPoolExecutor(1, "fgvc-decode-large")
 
     async def decode(self, work: Callable[[Guard | None], T]) -> T:
-        """If `work` is given a guard, it must call it once with the pixels and memory it needs."""
+        """If `work` is given a guard, it must tell it the pixels and memory of each decoding."""
         result = await _run_in(self._ordinary, partial(self._if_ordinary, work))
         if result is None:
             return await _run_in(self._large, partial(work, None), self._lock)
@@ -51,6 +51,7 @@ class Decoder:
                 raise _too_large_to_decode(memory, limits.max_image_memory)
             if memory > min(ORDINARY_BYTES, limits.max_decoding):
                 raise _LargeImageError
+            held.close()  # Any earlier decoding of this work has ended.
             held.enter_context(self._budget.holding(memory))
 
         try:

@@ -4,17 +4,16 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from types import TracebackType
 
 from pydantic import BaseModel, Field
 
-from fgvc.answers import Answer, Reading, answer
+from fgvc.answers import Answer, Row, StageResult, answer
 from fgvc.bundle.manifest import PAIR_GRAPH, Verification
-from fgvc.cascade import Prepared, Route, Stage
+from fgvc.cascade import Call, Route, Step
 from fgvc.classifier import Classifier
 from fgvc.images.colour import Pixels
-from fgvc.images.framing import Preprocessing
+from fgvc.images.framing import Box, Preprocessing
 from fgvc_serve.inference.decoding import Decoder
 from fgvc_serve.inference.graph import Infer, ServedGraph
 from fgvc_serve.metrics import ModelMetrics
@@ -133,40 +132,43 @@ class ServedModel:
     async def is_ready(self, timeout: float) -> bool:
         return all(await asyncio.gather(*(g.is_ready(timeout) for g in self._graphs.values())))
 
-    async def read(self, image: bytes | Pixels, stages: Sequence[Stage]) -> Reading:
-        """Runs an encoded image, or ready pixels, through `stages` until one accepts it."""
+    async def run(self, image: bytes | Pixels, route: Route, box: Box | None = None) -> StageResult:
+        """Takes an encoded image, or the main graph's own input, along `route`."""
         with self.backlog:
-            picture, inputs = await self._prepare(image)
-            for stage in stages:
-                row = await self._graphs[stage.graph](inputs[stage.graph])
-                if reading := stage.read(row, picture):
-                    return reading
-        raise AssertionError("The last stage accepts all.")
+            step: Step | Call | StageResult
+            step = route.start(image, box) if isinstance(image, bytes) else route.as_given(image)
+            decoding = 0.0
+            while not isinstance(step, StageResult):
+                # Decoded before it joins a batch, where a bad upload would fail the others.
+                started = time.perf_counter()
+                call = step if isinstance(step, Call) else await self._decoder.decode(step)
+                decoding += time.perf_counter() - started
+                step = call.then(await self._rows(call))
+        if isinstance(image, bytes):
+            self.metrics.seconds["decode"].observe(decoding)
+        return step
 
-    async def classify(self, content: bytes, top_k: int, explain: bool) -> Answer:
-        reading = self.counted(await self.read(content, self.route.stages))
-        return answer(self.card.name, self.route.manifest, reading, top_k, explain)
+    async def classify(self, content: bytes, top_k: int, explain: bool, box: Box | None) -> Answer:
+        result = self.counted(await self.run(content, self.route, box))
+        return answer(self.card.name, self.route.manifest, result, top_k, explain)
 
     async def classify_pair(
         self, contents: Sequence[bytes], top_k: int, explain: bool
     ) -> list[Answer]:
-        alone = [self.counted(await self.read(c, self.route.full_only)) for c in contents]
+        alone = [self.counted(await self.run(c, self.route.full_only)) for c in contents]
         # The two travel as one row of a batch, so other requests' images never meet them.
         with self.backlog:
-            row = await self._graphs[PAIR_GRAPH](*(reading.picture.pixels for reading in alone))
+            row = await self._graphs[PAIR_GRAPH](*(result.picture.pixels for result in alone))
         return self.route.pair_answers(self.card.name, alone, row, top_k, explain)
 
-    def counted(self, reading: Reading) -> Reading:
-        self.metrics.answers[reading.stage].inc()
-        if reading.unknown:
+    def counted(self, result: StageResult) -> StageResult:
+        self.metrics.answers[result.stage].inc()
+        if result.unknown:
             self.metrics.unknown.inc()
-        return reading
+        return result
 
-    async def _prepare(self, image: bytes | Pixels) -> Prepared:
-        if not isinstance(image, bytes):
-            return self.route.as_given(image)
-        # Decoded before it joins a batch, where a bad upload would fail the others.
-        started = time.perf_counter()
-        prepared = await self._decoder.decode(partial(self.route.prepare, image))
-        self.metrics.seconds["decode"].observe(time.perf_counter() - started)
-        return prepared
+    async def _rows(self, call: Call) -> Sequence[Row]:
+        graph = self._graphs[call.graph]
+        if len(call.pictures) == 1:  # A task for it would cost more than its own work here.
+            return [await graph(call.pictures[0].pixels)]
+        return await asyncio.gather(*(graph(picture.pixels) for picture in call.pictures))

@@ -27,10 +27,7 @@ def fit_limits(
         _FOR_REQUESTS * spare - _WORKER_BYTES * workers * (workers > 1),
     )
     per_worker = budget / workers
-    image_bytes = max(
-        sum(3 * route.manifest.graphs[stage.graph].size ** 2 for stage in route.stages)
-        for route in (model.route for model in models)
-    )
+    image_bytes = max(model.route.bytes_held for model in models)
 
     def lowered(name: str, most: float) -> int:
         value: int = getattr(limits, name)

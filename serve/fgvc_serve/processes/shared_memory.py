@@ -19,7 +19,7 @@ import numpy as np
 
 from fgvc.errors import FgvcError
 from fgvc.images.colour import Pixels
-from fgvc.runtimes import Runtime
+from fgvc.runtimes.base import Runtime
 from fgvc_serve.inference.batching import MODEL_FAILED, Batcher, Inference
 
 # A slot's number, and in a reply the batch's size and seconds. From a worker, ~number cancels the

@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 import fgvc
+from fgvc_bench.evaluation import predictions
 from fgvc_bench.evaluation.cli import eval_command
+from fgvc_bench.models.untrained import sending_on
+from fgvc_train.data import find_photos
+from fgvc_train.data.screening import screen
 from fgvc_train.errors import DataError
 from tests.support import photos_in, relabelled, write_photos
 
@@ -52,6 +56,19 @@ def test_training_photos_are_never_scored(bundle_of, run_of, birds, tmp_path):
     (tmp_path / "one.csv").write_text(f"path,label\n{birds / photo.path},{photo.label}")
     with pytest.raises(DataError, match="not trained on"):
         eval_command(bundle_of("dcl").folder, tmp_path / "one.csv", tmp_path)
+
+
+def test_a_zooms_heat_map_is_compared_with_its_own_centre(
+    untrained_zoom, tmp_path, capsys, monkeypatch
+):
+    photos = screen(find_photos(untrained_zoom.folder.with_name("photos")))
+    boxed = photos.holding(p.model_copy(update={"box": (0, 0, 200, 200)}) for p in photos.photos)
+    monkeypatch.setattr(predictions, "unseen_photos", lambda *_: (boxed, []))
+    sending_on(untrained_zoom, 25, [(photos.root / p.path).read_bytes() for p in photos.photos])
+    eval_command(untrained_zoom.folder, photos.root, tmp_path / "report", variant="fp32")
+    assert "The glance answered 75% of them" in capsys.readouterr().out
+    in_box = json.loads((tmp_path / "report/summary.json").read_text())["in_box"]
+    assert list(in_box) == ["peak", "centre", "map_centre"]
 
 
 def test_it_needs_nothing_beyond_the_eval_extra(bundle_of, birds, tmp_path):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from fgvc_bench.harness.targets import Target
@@ -6,6 +8,7 @@ from fgvc_bench.models.heavier import HeavierRun
 from fgvc_bench.suites import overhead
 from fgvc_bench.suites.overhead import Bundles, Ratios
 from fgvc_export.exporting import Formats, export
+from tests.support import BACKBONE
 
 SAME, SLOWER, WIDE = (
     Ratio(value=(low + high) / 2, low=low, high=high)
@@ -44,6 +47,17 @@ def test_dcls_files_have_the_baselines_structure_and_a_heavier_model_is_caught(b
     assert overhead.compare_structure(bundles._replace(dcl=bundles.heavier)).verdict == "refuted"
     blind = bundles._replace(heavier=bundles.baseline)
     assert overhead.compare_structure(blind).verdict == "inconclusive"
+
+
+@pytest.mark.slow
+def test_dcls_glance_must_be_the_baselines_too(tmp_path):
+    bundles = overhead.make_bundles(tmp_path, BACKBONE, 64, Formats(), "zoom")
+    section = overhead.compare_structure(bundles)
+    assert section.verdict == "verified"
+    assert [r["File"] for r in section.rows if r["Model"] == "dcl"] == ["model.onnx", "small.onnx"]
+    assert len(overhead.compare_time(bundles, [Target("cpu", "fp32")], [1], 0.1).rows) == 1
+    shutil.copy(bundles.dcl.folder / "model.onnx", bundles.dcl.folder / "small.onnx")
+    assert overhead.compare_structure(bundles).verdict == "refuted"
 
 
 def test_each_batch_size_gets_three_intervals(bundles):

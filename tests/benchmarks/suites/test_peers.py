@@ -1,5 +1,7 @@
 """Against a real LitServe, briefly. No test here asserts a speed."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -7,8 +9,10 @@ from PIL import ExifTags, Image
 import fgvc
 from fgvc.bundle.probes import probe_images
 from fgvc.errors import FgvcError
-from fgvc_bench.harness.candidates import Setting, litserve, stub_peer
-from fgvc_bench.harness.client import process_pool
+from fgvc_bench.harness.candidates import Candidate, Setting, litserve, stub_peer
+from fgvc_bench.harness.client import Traffic, process_pool
+from fgvc_bench.harness.contest import Exported, Uploads, trained_contest
+from fgvc_bench.harness.uploads import generated_uploads
 from fgvc_bench.models.stub import stub_bundle
 from fgvc_bench.suites.peers import Comparison, _require_agreement
 from fgvc_export.exporting import Formats, export
@@ -21,9 +25,9 @@ def comparison():
         yield Comparison(pool, seconds=0.5, rounds=1)
 
 
-@pytest.fixture
-def one_setting(monkeypatch):
-    monkeypatch.setattr("fgvc_bench.harness.candidates._grid", lambda _: [Setting(1, 4)])
+@pytest.fixture(autouse=True)
+def few_large_uploads(monkeypatch):
+    monkeypatch.setattr("fgvc_bench.harness.contest.UPLOADS", 3)
 
 
 @pytest.mark.slow
@@ -31,7 +35,8 @@ def test_a_trained_bundle_is_compared_with_its_peers_in_float_and_int8(
     comparison, learned_run, tmp_path, one_setting
 ):
     bundle = export(learned_run, tmp_path / "bundle", Formats(int8=True, max_drop=20))
-    sections = list(comparison.on_cpu(learned_run, bundle, tmp_path, scored=True))
+    contest = trained_contest(Exported(learned_run, bundle), None, None)
+    sections = list(comparison.on_cpu(contest, tmp_path))
     assert [len(section.rows) for section in sections] == [3, 2, 2, 2]
     for ours, *theirs in (section.rows for section in sections):
         for row in theirs:
@@ -40,9 +45,42 @@ def test_a_trained_bundle_is_compared_with_its_peers_in_float_and_int8(
 
 
 @pytest.mark.slow
+def test_a_zoom_is_compared_with_another_network_by_accuracy(
+    comparison, zoom, learned_run, birds, tmp_path, one_setting
+):
+    theirs = Exported(learned_run, export(learned_run, tmp_path / "bundle", Formats()))
+    small, large = comparison.on_cpu(trained_contest(zoom, theirs, None), tmp_path)
+    ours, peer, full, smaller = small.rows
+    assert "Agreeing %" not in small.headings
+    assert peer["Server"].endswith("one pass at 64 px")
+    assert smaller["Server"].endswith("full model at 128 px")
+    assert peer["Top-1 %"] > 70
+    assert peer["Against fgvc (95 %)"].points == pytest.approx(peer["Top-1 %"] - ours["Top-1 %"])
+    assert full["Full model %"] == 100
+    assert [row["Server"] for row in large.rows] == [ours["Server"], peer["Server"]]
+
+
+def test_each_set_of_uploads_gets_the_peers_best_setting_for_it(monkeypatch):
+    """With stand-ins for the servers, whose rates are fixed."""
+    one, two = Setting(1, 1), Setting(2, 1)
+    rates = {(one, b"s"): 5, (two, b"s"): 4, (one, b"l"): 1, (two, b"l"): 2}
+    rates |= {(None, b"s"): 10, (None, b"l"): 10}
+    monkeypatch.setattr("fgvc_bench.suites.peers.classify_all", lambda *_: [])
+    monkeypatch.setattr("fgvc_bench.suites.peers._require_agreement", lambda *_: 1)
+    monkeypatch.setattr(
+        Comparison, "_saturate", lambda _, at, n, bodies, s: Traffic(rates[at, bodies[0]], [1], 0)
+    )
+    servers = [Candidate("fgvc", nullcontext, [None]), Candidate("Peer", nullcontext, [one, two])]
+    uploads = [Uploads("small", [b"s"]), Uploads("large", [b"l"])]
+    sections = Comparison(None, 1, 2).compare("Case", None, "", servers, uploads)
+    peers = [section.rows[1] for section in sections]
+    assert [(p["Workers, batch"], p["fgvc / this"]) for p in peers] == [("1, 1", 2), ("2, 1", 5)]
+
+
+@pytest.mark.slow
 def test_the_gpus_peer_gives_our_answers(comparison, run_of, bundle_of, one_setting):
     """Its code runs on the CPU here, where torchvision decodes without nvJPEG."""
-    _, peer = comparison.on_gpu(run_of("dcl"), bundle_of("dcl"), "cpu").rows
+    _, peer = comparison.on_gpu(run_of("dcl"), bundle_of("dcl"), generated_uploads(), "cpu").rows
     assert peer["Agreeing %"] > 90
 
 

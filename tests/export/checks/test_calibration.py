@@ -5,9 +5,9 @@ import pytest
 from scipy.special import softmax
 
 import fgvc
-from fgvc.bundle.calibration import Judge
+from fgvc.bundle.calibration import Calibrator
 from fgvc.bundle.probes import probe_images
-from fgvc.cascade import Stage
+from fgvc.images import decode
 from fgvc_bench.drawn import draw_birds
 from fgvc_export.checks.fitting import (
     class_means,
@@ -55,14 +55,13 @@ def test_five_photos_a_class_serve_as_both_the_means_and_the_threshold():
     for _ in range(20):
         (held_out, labels), (new, _) = clusters(random, 5), clusters(random, 20)
         sums = class_sums(held_out["embedding"], labels, 6)
-        judge = Judge(1, fit_familiarity(held_out, sums, labels), class_means(sums))
+        calibrator = Calibrator(1, fit_familiarity(held_out, sums, labels), class_means(sums))
         rows = [dict(zip(new, row, strict=True)) for row in zip(*new.values(), strict=True)]
-        flagged += [judge.margin(row) < 0 for row in rows]
+        flagged += [calibrator.margin(row) < 0 for row in rows]
     assert 0.02 < np.mean(flagged) < 0.08
 
     sure = {"logits": np.float32([4, 0, 0, 0, 0, 0]), "embedding": -np.ones(64, np.float32)}
-    assert Stage("small", "small", judge, "fp32", 1).read(sure, None) is None
-    assert Stage("full", "model", judge, "fp32").read(sure, None).unknown
+    assert calibrator.margin(sure) < 0
 
 
 def test_a_model_that_has_learnt_knows_its_birds_from_other_images(learned_run, birds, tmp_path):
@@ -89,7 +88,7 @@ def test_a_model_that_has_learnt_knows_its_birds_from_other_images(learned_run, 
 def test_every_method_is_calibrated_explains_and_embeds(method, bundle_of):
     bundle, photo = bundle_of(method), probe_images(1, 200, 160)[0]
     classifier = fgvc.load(bundle.folder, runtime="cpu")
-    outputs = classifier.runtime.run([classifier.route.prepare(photo).picture.pixels])
+    outputs = classifier.runtime.run([decode(photo, classifier.manifest.preprocessing.frame).pixels])
     answer = classifier.classify(photo, explain=True)
     temperature = bundle.manifest.calibration("model", "fp32").temperature
     assert answer.probability == pytest.approx(softmax(outputs["logits"] / temperature).max())

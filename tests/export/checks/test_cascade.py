@@ -8,55 +8,33 @@ import pytest
 import torch
 
 import fgvc
-from fgvc.cascade import is_sure, margins, shrink
+from fgvc.answers import StageResult
+from fgvc.cascade import lead, shrink
 from fgvc.images import decode
+from fgvc_bench.drawn import draw_birds
 from fgvc_bench.harness.serving import running_server
-from fgvc_export.checks.budget import choose_threshold
 from fgvc_export.exporting import Formats, export
 from fgvc_train.errors import RunError
-from fgvc_train.first_stage import FirstStage, load_first_stage
+from fgvc_train.first_stage import load_first_stage
+from fgvc_train.first_stage.student import FirstStage
 from fgvc_train.methods import METHODS
 from fgvc_train.training import train
 from tests.support import FAMILIES, SIZE, batch_for, build, photos_in, tiny_request
 
 
-def world(random, photos, noise):
-    """A calibrated model's logits, a first stage that is a noisy copy of it, and the labels."""
-    full = random.normal(size=(photos, 1, 10)) * 3.5
-    labels = (full + random.gumbel(size=full.shape)).argmax(2)
-    return full + random.normal(size=full.shape) * noise, full, labels
+def margins(logits):
+    return np.diff(np.sort(logits)[..., -2:])[..., 0]
 
 
-@pytest.mark.parametrize("overconfidence", [0.3, 1, 3])
-def test_a_threshold_from_few_photos_keeps_its_budget_on_new_ones(overconfidence):
-    random = np.random.default_rng(0)
-    new_small, new_full, new_labels = world(random, 50_000, noise=1)
-    drops, shares = [], []
-    for _ in range(40):
-        small, full, labels = world(random, 500, noise=1)
-        full = full * overconfidence
-        sure = is_sure(new_small, choose_threshold(small, full, full, labels, max_drop=1))
-        mixed = np.where(sure, new_small.argmax(2), new_full.argmax(2))
-        drops.append(
-            100 * ((new_full.argmax(2) == new_labels).mean() - (mixed == new_labels).mean())
+def test_an_overflow_an_unknown_photo_and_a_far_subject_are_never_answered_early():
+    def first(logits, zoomed=False, familiarity=1):
+        return StageResult(
+            "small", {"logits": np.array(logits)}, None, zoomed, 1, familiarity, "fp32"
         )
-        shares.append(sure.mean())
-    assert 0.5 < np.mean(drops) < 1
-    assert max(drops) < 1.75
-    assert np.mean(shares) > 0.4
 
-
-def test_what_int8_costs_is_taken_from_the_cascades_budget():
-    random = np.random.default_rng(0)
-    small, full, labels = world(random, 5000, noise=1)
-    int8 = full + random.normal(size=full.shape) * 0.4
-    alone = choose_threshold(small, full, full, labels, max_drop=1.5)
-    assert choose_threshold(small, int8, full, labels, max_drop=1.5) > alone
-
-
-def test_an_overflow_is_never_sure():
-    logits = np.array([[3, 0, 1], [np.inf, 0, 0], [np.nan, 9, 0], [1, 1, 0]], np.float32)
-    assert is_sure(logits, 1.5).tolist() == [True, False, False, False]
+    assert lead(first([3, 0, 1])) == 2
+    assert lead(first([np.inf, 0, 0])) == lead(first([np.nan, 9, 0])) == -np.inf
+    assert lead(first([3, 0, 1], familiarity=-1)) == lead(first([3, 0, 1], zoomed=True)) == -np.inf
 
 
 @pytest.mark.parametrize(
@@ -166,3 +144,25 @@ def test_a_first_stage_that_knows_nothing_is_refused(learned_run, tmp_path, monk
 def test_a_run_without_a_first_stage_says_how_to_add_one(run_of, tmp_path):
     with pytest.raises(RunError, match="--resume --cascade"):
         export(run_of("dcl"), tmp_path / "out", Formats(cascade=True))
+
+
+@pytest.mark.slow
+def test_int8_and_a_cascade_succeed_at_the_default_budget_and_keep_it(tmp_path):
+    draw_birds(tmp_path / "birds", train=120, test=100, classes=3)
+    changes = {"epochs": 12, "lr": 3e-3, "head_lr_factor": 1, "val_fraction": 0.4}
+    run = train(
+        tiny_request(
+            "baseline", tmp_path / "birds", tmp_path / "run", changes=changes, cascade=True
+        )
+    )
+    folder = export(run, tmp_path / "out", Formats(int8=True, cascade=True)).folder
+    photos = photos_in(tmp_path / "birds/test")
+    fast = fgvc.load(folder).classify(photos)
+    exact = fgvc.load(folder, variant="fp32", cascade=False).classify(photos)
+    right, before = (
+        np.mean([a.label == p.parent.name for a, p in zip(answers, photos, strict=True)])
+        for answers in (fast, exact)
+    )
+    assert before > 0.9
+    assert right >= before - 0.01
+    assert np.mean([(a.stage, a.variant) == ("small", "int8") for a in fast]) > 0.5

@@ -12,8 +12,8 @@ from fgvc.bundle import GraphFile
 from fgvc.bundle.probes import probe_images
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
-from fgvc.runtimes.gpu.startup import check_against_fp32
 from fgvc.runtimes.regions import GraphAtRegions
+from fgvc.runtimes.startup import check_against_fp32
 from fgvc_export.checks.verification import reference_for, verify_runtime
 from tests.support import SIZE, held_out_of
 
@@ -36,7 +36,7 @@ def round_differently(graph):
     moves = {tensor.name for tensor in graph.initializer if tensor.dims == [189, 4]}
     winners = [node for node in graph.node if node.op_type == "Gather" and node.input[0] in moves]
     if winners:
-        add_to(graph, winners[0], 4e-4)
+        add_to(graph, winners[0], 5e-4)
     else:
         move_regions(graph, 3e-3)
 

@@ -28,7 +28,7 @@ from fgvc_export.checks.verification import reference_for
 from fgvc_export.graph.int8 import write_int8
 from fgvc_export.graph.modules import FromPixels, in_fp16, in_fp32
 from fgvc_export.graph.writers import example_inputs, trace, write_onnx
-from fgvc_train.methods import METHODS
+from fgvc_train.methods import METHODS, method_class
 from tests.support import FAMILIES, SIZE, build, disturb
 
 PIXELS = [probe_images(3, SIZE, SIZE, seed) for seed in range(2)]
@@ -62,7 +62,7 @@ def graphs_of(tmp_path_factory):
                 files.append((path, precision, inputs, expected))
             if len(inputs) == 1:
                 path = folder / "symmetric.onnx"
-                write_int8(fp32, list(expected), PIXELS[0], {"tensorrt": path})
+                write_int8(fp32, list(expected), PIXELS[0], {"symmetric": path})
                 files.append((path, "int8", inputs, expected))
         return files
 
@@ -105,7 +105,7 @@ def test_tensorrt_refuses_the_cpus_int8_file(build_engine, tmp_path):
     model = disturb(build("baseline"))
     module = in_fp32(FromPixels(model.normalise, model.deploy()), example_inputs(1, SIZE))
     outputs = list(module(*example_inputs(1, SIZE)))
-    write_int8(module, outputs, PIXELS[0], {"cpu": tmp_path / "cpu.onnx"})
+    write_int8(module, outputs, PIXELS[0], {"asymmetric": tmp_path / "cpu.onnx"})
     with pytest.raises(RuntimeUnavailableError, match=r"TensorRT cannot read .*uantize"):
         build_engine(tmp_path / "cpu.onnx", ["image"])
 
@@ -121,7 +121,9 @@ def test_the_torch_runtimes_modules_equal_the_model(method, family, graphs_of):
             images = (torch.from_numpy(pixels[:count]) for pixels in PIXELS[: len(inputs)])
             actual = arrays(network.module_for(count)(*images))
             wanted = {name: values[:count] for name, values in expected.items()}
-            require_agreement(wanted, actual, precision, f"{path.name}: {{}}", rerun)
+            require_agreement(
+                wanted, actual, precision, f"{path.name}: {{}}", rerun, method_class(method).choices
+            )
 
 
 @pytest.mark.parametrize(("method", "family"), [c for c in CASES if c.values[1] == "test_vit"])
@@ -139,7 +141,14 @@ def test_a_vits_attention_is_fused_in_every_block_with_equal_results(
         session = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString())
         outputs = session.run(list(expected), dict(zip(inputs, PIXELS, strict=False)))
         actual = dict(zip(expected, outputs, strict=True))
-        require_agreement(expected, actual, precision, "{}", rerun_for(method, family))
+        require_agreement(
+            expected,
+            actual,
+            precision,
+            "{}",
+            rerun_for(method, family),
+            method_class(method).choices,
+        )
 
 
 def test_attention_in_another_form_is_named_as_slow(tmp_path, caplog):

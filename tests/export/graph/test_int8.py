@@ -11,9 +11,9 @@ from onnx import TensorProto, numpy_helper
 
 import fgvc
 from fgvc.bundle.probes import probe_images
-from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
+from fgvc.runtimes.selection import unavailable
 from fgvc_export import exporting
 from fgvc_export.exporting import Formats, export
 from fgvc_export.graph.int8 import write_int8
@@ -100,15 +100,15 @@ def test_each_family_quantises_in_both_forms_and_tensorrts_is_symmetric(backbone
     model, pixels = disturb(build("baseline", backbone)), probe_images(8, SIZE, SIZE)
     module = in_fp32(FromPixels(model.normalise, model.deploy()), example_inputs(1, SIZE))
     expected = module(torch.from_numpy(pixels))
-    paths = {form: tmp_path / f"{form}.onnx" for form in ("cpu", "tensorrt")}
+    paths = {form: tmp_path / f"{form}.onnx" for form in ("asymmetric", "symmetric")}
     write_int8(module, list(expected), pixels, paths)
     as_written = onnxruntime.SessionOptions()  # Fused, 8-bit weights could saturate on this CPU.
     as_written.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for form, path in paths.items():
-        session = onnxruntime.InferenceSession(path, None if form == "cpu" else as_written)
+        session = onnxruntime.InferenceSession(path, None if form == "asymmetric" else as_written)
         (actual,) = session.run(["embedding"], {"image": pixels})
         assert 1e-4 < relative_error(actual, expected["embedding"].numpy()) < 0.15
-    zero_points = [v for k, v in integer_weights(paths["tensorrt"]).items() if "zero_point" in k]
+    zero_points = [v for k, v in integer_weights(paths["symmetric"]).items() if "zero_point" in k]
     assert zero_points
     assert not any(values.any() for values in zero_points)
 
@@ -133,7 +133,7 @@ def test_a_drop_above_the_budget_is_refused(learned_run, tmp_path, monkeypatch):
         write_int8(module, outputs, photos, paths)
 
     monkeypatch.setattr(exporting, "write_int8", write_broken)
-    with pytest.raises(fgvc.VerificationError, match=r"loses \d\d\.\d points.*--max-drop is 1"):
+    with pytest.raises(fgvc.VerificationError, match=r"loses \d{2,}\.\d points.*--max-drop is 1"):
         export(learned_run, tmp_path / "out", Formats(int8=True))
     assert not list(tmp_path.iterdir())
 

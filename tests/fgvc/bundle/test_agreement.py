@@ -6,6 +6,7 @@ from fgvc.bundle.agreement import require_agreement
 
 LOGITS = np.tile(np.float32([5, 0, -5]), (5, 1))
 BOXES = np.full((5, 1, 4), 0.5, np.float32)
+CHOICES = {"poses": "pose_margin"}
 ONE_IMAGE = np.eye(5, 1, dtype=np.float32)
 
 
@@ -50,7 +51,7 @@ def test_what_follows_a_near_tie_is_compared_at_the_candidates_choice():
     candidate = reference | {"logits": LOGITS + ONE_IMAGE, "poses": BOXES + ONE_IMAGE[..., None]}
     first = {name: values[:1] for name, values in reference.items()}
     require_agreement(
-        reference, candidate, "fp32", "{}", lambda *_: first | {"logits": LOGITS[:1] + 1}
+        reference, candidate, "fp32", "{}", lambda *_: first | {"logits": LOGITS[:1] + 1}, CHOICES
     )
     with pytest.raises(VerificationError, match="'logits' is off"):
-        require_agreement(reference, candidate, "fp32", "{}", lambda *_: first)
+        require_agreement(reference, candidate, "fp32", "{}", lambda *_: first, CHOICES)

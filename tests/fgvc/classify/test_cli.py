@@ -20,6 +20,7 @@ from fgvc.classify.cli import classify_command
 from fgvc.classify.inputs import InputFile, find_files
 from fgvc.classify.job import Job, Result
 from fgvc.classify.output import ResultFile
+from fgvc.images.framing import Box
 from tests.serve.helpers import wait_until
 from tests.support import photos_in, relabelled
 
@@ -165,13 +166,14 @@ def test_a_file_that_a_spreadsheet_saved_keeps_every_row(bundle, here, dialect, 
     assert {row["version"] for row in rows_of(out)} == {rows[0]["version"]}
 
 
-def test_a_last_row_is_redone_if_it_was_cut_at_any_byte(tmp_path, monkeypatch):
+@pytest.mark.parametrize("box", [None, Box(1, 2, 30, 40)])
+def test_a_last_row_is_redone_if_it_was_cut_at_any_byte(tmp_path, monkeypatch, box):
     (tmp_path / "雀").mkdir()
     monkeypatch.chdir(tmp_path / "雀")
     result, out = Result('a "b",\r\n雀.jpg', error="It is broken."), tmp_path / "out.csv"
 
     def finish():
-        with ResultFile(out, Job(1), "0123abcd", resume=True) as file:
+        with ResultFile(out, Job(1, box=box), "0123abcd", True, cascade_off=bool(box)) as file:
             if not file.has(result.path):
                 file.add(result)
         return out.read_bytes()
@@ -214,6 +216,64 @@ def test_rows_name_their_variant_and_resuming_mixes_in_no_other(bundle, here, na
     classify_command(bundle, [here], out, resume=True, variant="fp16")
     rows = rows_of(out) if "csv" in name else map(json.loads, out.read_text().splitlines())
     assert [(r["variant"], r["stage"]) for r in rows if r["label"]] == [("fp16", "full")] * 6
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.jsonl"])
+def test_a_box_applies_to_every_photo_and_one_that_it_misses_gets_an_error(bundle, here, name):
+    Image.new("RGB", (90, 90)).save(here / "a/small.png")
+    out, box = here / name, [100, -5, 300.5, 200]
+    classify_command(bundle, [here / "a/b", here / "a/small.png"], out, box="100,-5,300.5,200.0")
+    found, missed = rows_of(out) if "csv" in name else map(json.loads, out.read_text().splitlines())
+    boxed, whole = (fgvc.load(bundle).classify(NAMES[0], box=b).probability for b in (box, None))
+    assert whole != pytest.approx(boxed, abs=1e-6) == float(found["probability"])
+    assert "90 x 90" in missed["error"]
+    assert found["box"] == missed["box"] == (json.dumps(box) if "csv" in name else box)
+
+
+def test_an_overlay_shows_the_box(bundle, here):
+    classify_command(bundle, [here / "雀.jpg"], overlays=here / "maps", box="100,50,300,999")
+    pixels = np.asarray(Image.open(next((here / "maps").iterdir())).convert("L"))
+    assert pixels[60:, 101].min() > 230 > pixels[60:, 90].min()
+
+
+@pytest.mark.parametrize("box", ["", "1,2,3", "9,9,1,1", "0,0,nan,9"])
+def test_a_malformed_box_is_refused_before_a_file_is_made(bundle, here, box):
+    with pytest.raises(fgvc.FgvcError, match="x1,y1,x2,y2"):
+        classify_command(bundle, [here], here / "results.csv", box=box)
+    assert not (here / "results.csv").exists()
+
+
+@pytest.fixture(scope="module")
+def cascade(zoom_bundle, tmp_path_factory):
+    """The tiny glance has earned no threshold, so it is given one."""
+    folder = shutil.copytree(zoom_bundle.folder, tmp_path_factory.mktemp("cascade") / "model")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"cascade_threshold": 0}))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.jsonl"])
+@pytest.mark.parametrize(
+    ("first", "second", "option"),
+    [
+        ({"cascade": False}, {}, "--no-cascade"),
+        ({}, {"cascade": False}, "--no-cascade"),
+        ({"box": "0,0,200,200"}, {"box": "0,0,200,201"}, "--box"),
+        ({"box": "0,0,200,200"}, {}, "--box"),
+        ({}, {"box": "0,0,200,200"}, "--box"),
+        ({"top_k": 2}, {"top_k": 3}, "--top-k"),
+        ({"top_k": 9}, {"top_k": 1}, "--top-k"),
+    ],
+)
+def test_resuming_mixes_in_no_other_options(cascade, here, name, first, second, option):
+    classify_command(cascade, [here / "a/b"], out := here / name, **first)
+    before = out.read_bytes()
+    with pytest.raises(fgvc.FgvcError, match=f"a different {option}"):
+        classify_command(cascade, [here / "a"], out, resume=True, **second)
+    assert out.read_bytes() == before
+    classify_command(cascade, [here / "a"], out, resume=True, **first)
+    assert out.read_bytes().startswith(before)
+    assert out.read_bytes() != before
 
 
 def test_an_overlay_is_never_replaced(bundle, bundle_of, here):

@@ -21,10 +21,10 @@ import fgvc
 from fgvc.bundle import Bundle
 from fgvc.bundle.probes import probe_images
 from fgvc.errors import RuntimeUnavailableError, VerificationError
-from fgvc.runtimes import unavailable
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
 from fgvc.runtimes.gpu.engines import engine_path, read_engine, store_engine
+from fgvc.runtimes.selection import unavailable
 from tests.fgvc.runtimes.gpu_stand_ins import MAGIC, Cuda, TensorRt
 from tests.support import SIZE
 

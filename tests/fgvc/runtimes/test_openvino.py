@@ -12,8 +12,9 @@ import pytest
 import fgvc
 from fgvc.bundle import agreement
 from fgvc.bundle.probes import probe_images
-from fgvc.runtimes import openvino, unavailable
+from fgvc.runtimes import openvino
 from fgvc.runtimes.base import RuntimeOptions
+from fgvc.runtimes.selection import unavailable
 from fgvc_export.checks import budget
 from fgvc_export.exporting import Formats, export
 from tests.support import SIZE
@@ -82,9 +83,9 @@ def test_int8_is_served_only_where_it_keeps_the_budget(learned_run, tmp_path, mo
     sound = budget._run_all
 
     def wrong_on_openvino(*arguments):
-        labels, variants = sound(*arguments)
-        return labels, [
-            v._replace(full=-v.full) if v.runtime.name == "openvino" else v for v in variants
+        return [
+            v._replace(full=-v.full) if v.runtime.name == "openvino" else v
+            for v in sound(*arguments)
         ]
 
     monkeypatch.setattr(budget, "_run_all", wrong_on_openvino)

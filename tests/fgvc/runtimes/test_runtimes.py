@@ -12,11 +12,12 @@ import torch
 import fgvc
 from fgvc.bundle.agreement import require_agreement
 from fgvc.bundle.probes import probe_images
-from fgvc.runtimes import RUNTIMES, unavailable
+from fgvc.runtimes import RUNTIMES
 from fgvc.runtimes.base import RuntimeOptions
 from fgvc.runtimes.cpu import CpuRuntime
-from fgvc.runtimes.gpu.startup import check_against_fp32, padded_sizes
 from fgvc.runtimes.replicas import Replicas
+from fgvc.runtimes.selection import unavailable
+from fgvc.runtimes.startup import check_against_fp32, padded_sizes
 from fgvc_train.methods import METHODS
 from tests.support import SIZE
 

@@ -25,7 +25,7 @@ def test_the_adapter_computes_what_timm_does(name):
 @torch.no_grad()
 def test_the_default_backbone_runs_at_its_size_and_at_half_of_it():
     backbone = create_backbone(*auto_backbone(None, on_gpu=False))  # DINOv2-S, random weights
-    for network, size in (backbone, 224), (backbone.halved(), 112):
+    for network, size in (backbone, 224), (backbone.resized(112), 112):
         images = torch.randn(1, 3, size, size)
         last = network.eval()(images)
         assert last.map.shape == (1, 384, size // 14, size // 14)

@@ -18,7 +18,7 @@ def test_a_views_transform_says_where_a_point_of_the_photo_went(config, seed, si
     random = np.random.default_rng(seed)
     for view in (
         plain_view(decode(photo, config.preprocessing.frame)),
-        random_view(photo, config, random),
+        random_view(photo, None, config, random),
     ):
         redness = view.pixels[..., 0].astype(float) - view.pixels[..., 1]
         expected = 64 * view.transform @ (x / width, y / height, 1)

@@ -31,10 +31,10 @@ def test_class_folders_as_people_keep_them(tmp_path):
     assert [photo.path for photo in photos.photos] == good
     assert photos.labels == ("Émeu", "雀")
     assert {path: reason[:14] for path, reason in photos.skipped} == {
-        ".cache": "It is hidden, ",
+        ".cache": "It is a hidden",
         "no photos": "The folder is ",
-        "雀/._a.png": "It is hidden, ",
-        "雀/Thumbs.db": "It is hidden, ",
+        "雀/._a.png": "It is a hidden",
+        "雀/Thumbs.db": "It is a hidden",
         "雀/loop": "It leads to a ",
         "雀/pipe.jpg": "The file canno",
         "雀/to another class": "It leads to a ",

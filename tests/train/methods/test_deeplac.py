@@ -136,5 +136,5 @@ def test_the_graph_is_straight_and_its_search_is_the_same_in_fp16(bundle_of):
         fgvc.load(folder, runtime="cpu", variant=variant).runtime.run(pixels)
         for variant in ("fp32", "fp16")
     )
-    require_agreement(fp32, fp16, "fp16", "{}")
+    require_agreement(fp32, fp16, "fp16", "{}", choices={"poses": "pose_margin"})
     np.testing.assert_allclose(fp16["poses"], fp32["poses"], atol=1e-6)

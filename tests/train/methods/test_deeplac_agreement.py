@@ -5,6 +5,7 @@ import pytest
 
 from fgvc.bundle.agreement import agreeing_share, require_agreement
 from fgvc.errors import VerificationError
+from fgvc_train.methods.deeplac import DeepLac
 
 
 def outputs(margins):
@@ -21,13 +22,13 @@ def check(margins, **changes):
     reference, candidate = outputs(margins), outputs(margins)
     for name, row in changes.items():
         candidate[name][row, 0] += 0.5
-    require_agreement(reference, candidate, "fp32", "{}")
-    return agreeing_share(reference, candidate, "poses")
+    require_agreement(reference, candidate, "fp32", "{}", choices=DeepLac.choices)
+    return agreeing_share(reference, candidate, DeepLac.choices)
 
 
 def test_a_near_tie_may_go_the_other_way_and_is_counted():
     assert check([0.02, 5e-4], logits=1, poses=1) == 0.75
-    assert agreeing_share({}, {}, "poses") is None
+    assert agreeing_share({}, {}, {}) is None
 
 
 @pytest.mark.parametrize("name", ["logits", "poses", "pose_margin"])

@@ -132,7 +132,7 @@ def test_a_box_follows_its_pixels_through_the_augmentation_and_back():
     config, box = build("deeplac", rotation=0).config, torch.tensor([[[120.0, 70, 170, 130]]])
     photo = Image.new("RGB", (300, 200))
     photo.paste("red", (120, 70, 170, 130))
-    views = [random_view(photo, config, np.random.default_rng(seed)) for seed in range(6)]
+    views = [random_view(photo, None, config, np.random.default_rng(seed)) for seed in range(6)]
     for pixels, transform in [*views, plain_view(decode(photo, config.preprocessing.frame))]:
         rows, columns = np.nonzero(pixels[..., 0] > 160)
         drawn = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]

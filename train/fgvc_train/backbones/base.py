@@ -110,8 +110,8 @@ class Backbone(nn.Module, ABC):
         return StageEnd(middle), StageEnd(self._back(middle))
 
     @abstractmethod
-    def halved(self) -> "Backbone":
-        """A copy of the network, for images of about half the side."""
+    def resized(self, size: int) -> "Backbone":
+        """A copy of the network, for images of this side, or the next larger that it takes."""
 
     @abstractmethod
     def pool(self, last: Features) -> Tensor:

@@ -74,12 +74,12 @@ class ConvolutionalBackbone(Backbone):
         middle = _stage_end(self.front_layers, images.to(self.dtype))
         return middle, _stage_end(self.back_layers, middle.output.map)
 
-    def halved(self) -> Backbone:
+    def resized(self, size: int) -> Backbone:
         try:
-            return ConvolutionalBackbone(deepcopy(self.network), self.size // 2)
+            return ConvolutionalBackbone(deepcopy(self.network), size)
         except RuntimeError as error:
             raise SettingsError(
-                f"This backbone cannot run at half of {self.size} px. Use a larger --size."
+                f"This backbone cannot run at {size} px, as it must here. Use a larger --size."
             ) from error
 
     def pool(self, last: Features) -> Tensor:

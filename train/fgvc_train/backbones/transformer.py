@@ -35,9 +35,9 @@ class TransformerBackbone(Backbone):
         )
         self.middle_shape = self.last_shape = MapShape(network.embed_dim, size // patch)
 
-    def halved(self) -> Backbone:
-        patches = self.last_shape.side
-        return TransformerBackbone(deepcopy(self.network), self.size // patches * ceil(patches / 2))
+    def resized(self, size: int) -> Backbone:
+        patch = self.size // self.last_shape.side
+        return TransformerBackbone(deepcopy(self.network), patch * ceil(size / patch))
 
     def pool(self, last: Features) -> Tensor:
         tokens = self._tokens(last.to(self.dtype))

@@ -9,7 +9,7 @@ from fgvc_train.data.cache import PhotoCache
 
 
 class RunConfig(Record):
-    format_version: int = 2
+    format_version: int = 3
     method: str
     backbone: str
     # What the backbone started from: pretrained, none, or the SHA-256 of a file.
@@ -29,6 +29,11 @@ class RunConfig(Record):
     @property
     def preprocessing(self) -> Preprocessing:
         return self.recipe.preprocessing(self.size)
+
+    @property
+    def glances(self) -> bool:
+        """Whether a first stage finds the subject, which the model then zooms in on."""
+        return self.recipe.resize == "zoom"
 
     @property
     def cache(self) -> PhotoCache:

@@ -28,14 +28,25 @@ _CPU_VIEWS = 3000
 _SHORT_EPOCHS = 10
 
 
-def auto_backbone(size: int | None, on_gpu: bool) -> tuple[str, int]:
-    size = (448 if on_gpu else 224) if size is None else size
+def auto_resize(asked: object, pretrained: bool) -> object:
+    """Finding the subject takes a backbone that already knows objects from their background."""
+    return asked or ("zoom" if pretrained else "crop")
+
+
+def auto_backbone(size: int | None, on_gpu: bool, zoomed: bool = False) -> tuple[str, int]:
+    """An input that is `zoomed` in on the subject has the same detail in fewer pixels."""
+    if size is None:
+        size = (448 if on_gpu else 224) * (3 if zoomed else 4) // 4
     # DINOv2's patches of 14 px must fill the input, and half of it for the methods that zoom.
     return "convnext_tiny.fb_in22k" if size % 28 else "vit_small_patch14_dinov2.lvd142m", size
 
 
 def auto_settings(
-    method: type[Method], backbone: Backbone, pretrained: bool, processes: int
+    method: type[Method],
+    backbone: Backbone,
+    pretrained: bool,
+    processes: int,
+    resize: object = "crop",
 ) -> dict[str, Any]:
     """The recipe's fields and the method's settings."""
     recipe = Recipe(
@@ -55,6 +66,8 @@ def auto_settings(
         settings |= {**_LIGHT_TUNING, **method.light_tuning_changes}
         if backbone.size >= _DETAILED:
             settings |= {"crop_fraction": 1, "zoom": (0.5, 1)}
+    if resize == "zoom":
+        settings |= {"resize": "zoom", "crop_fraction": 1, "zoom": (0.8, 1.2)}
     return settings
 
 
@@ -68,7 +81,7 @@ def auto_lengths(
     chosen = {
         "epochs": epochs,
         # Distillation keeps improving for longer than training on labels does.
-        "first_stage_epochs": 3 * epochs if on_gpu else epochs,
+        "first_stage_epochs": 3 * epochs if on_gpu or recipe.resize == "zoom" else epochs,
         "warm_start": recipe.warm_start or (pretrained and epochs < _SHORT_EPOCHS),
     }
     return recipe.model_copy(update={key: chosen[key] for key in chosen if key not in given})

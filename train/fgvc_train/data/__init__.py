@@ -76,7 +76,7 @@ def reopen_photos(data: Path, before: PhotoSet, cache: PhotoCache) -> PhotoSet:
         if not twin and photo.split == "val":  # It was held out.
             twin = now.get((*key, "train"))
         if twin and twin.parts == photo.parts:
-            kept.append(twin.model_copy(update={"split": photo.split}))
+            kept.append(twin.model_copy(update={"split": photo.split, "subject": photo.subject}))
         else:
             changes.append(photo.path)
     # What was skipped when the run began is skipped again.

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from fgvc.errors import ImageError
 from fgvc.images import decode
 from fgvc_train.config import RunConfig
 from fgvc_train.data import Photo, PhotoSet
-from fgvc_train.data.augment import View, plain_view, random_view
+from fgvc_train.data.augment import View, glance_view, plain_view, random_view
 from fgvc_train.data.photos import Split, class_numbers
 from fgvc_train.engine.device import Device
 from fgvc_train.errors import DataError
@@ -46,6 +47,8 @@ class Feed:
     may_go_on: Callable[[], None] = lambda: None
     # The parts into which a batch is cut, to fit in memory.
     slices: int = 1
+    # With a size, photos are shown whole, as a glance sees them.
+    glance_size: int | None = None
 
     def labels(self, split: Split) -> list[int]:
         return class_numbers(self.photos.split(split), self.config.labels)
@@ -68,7 +71,13 @@ class Feed:
 
     def _load(self, split: Split, draws: Iterable[Draw], views: int) -> Iterator[Batch]:
         loader = DataLoader(
-            _Batches(self.photos, self.photos.split(split), self.labels(split), self.config),
+            _Batches(
+                self.photos,
+                self.photos.split(split),
+                self.labels(split),
+                self.config,
+                self.glance_size,
+            ),
             sampler=draws,
             batch_size=None,
             # Starting the workers takes longer than decoding a few hundred photos.
@@ -97,6 +106,7 @@ class _Batches(Dataset[Any]):
     photos: list[Photo]
     labels: list[int]
     config: RunConfig
+    glance_size: int | None
 
     def __post_init__(self) -> None:
         self._cache = self.config.cache
@@ -117,9 +127,13 @@ class _Batches(Dataset[Any]):
         )
 
     def _view(self, photo: Photo, random: np.random.Generator | None) -> View:
-        if photo.split != "train":
+        if photo.split != "train" and not self.config.glances:
             return plain_view(self._cache.served(self.source, photo))
-        source = self._cache.source(self.source, photo)
+        source, subject = self._cache.source(self.source, photo), photo.subject
+        if self.glance_size:
+            return glance_view(source, subject, self.glance_size, self.config.recipe.flip, random)
         if random is None:
-            return plain_view(decode(source, self._cache.preprocessing.frame))
-        return random_view(source, self.config, random)
+            return plain_view(
+                decode(source, partial(self.config.preprocessing.frame, subject=subject))
+            )
+        return random_view(source, subject, self.config, random)

@@ -3,8 +3,10 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from math import prod
 from statistics import median_low
 
+from fgvc.images.framing import Preprocessing
 from fgvc_train.data.photos import Photo, PhotoSet, Skipped
 
 logger = logging.getLogger(__name__)
@@ -13,6 +15,9 @@ _SHOWN = 5
 _REASONS_SHOWN = 20
 _RARE = 10
 _UNEVEN = 5
+# A crop that shows less of a photo than this, as of one at 16:9, cuts off much of it.
+_LEAST_SEEN = 0.45
+_MOST_CUT = 0.2
 
 
 def report_photos(photos: PhotoSet, balanced: bool) -> None:
@@ -50,6 +55,21 @@ def report_photos(photos: PhotoSet, balanced: bool) -> None:
             *(len(conflicts), abbreviate(conflicts, "; ")),
         )
     report_skipped(photos.skipped)
+
+
+def report_cropping(photos: PhotoSet, preprocessing: Preprocessing) -> None:
+    if preprocessing.resize != "crop":
+        return
+    sizes = [photo.size for photo in photos.split("train") if photo.size]
+    shares = [prod(preprocessing.frame(*size).box.size) / prod(size) for size in sizes]
+    long = [share for share in shares if share < _LEAST_SEEN]
+    if len(long) > _MOST_CUT * len(shares):
+        logger.warning(
+            "--resize crop shows the model only the central square, which is typically %.0f %% of "
+            "the photo in %d of the %d training photos. A subject outside it is never seen. To see "
+            "the whole photo, use --resize zoom or --resize pad.",
+            *(100 * median_low(long), len(long), len(shares)),
+        )
 
 
 def report_skipped(skipped: Iterable[Skipped]) -> None:

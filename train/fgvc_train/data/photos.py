@@ -12,7 +12,7 @@ from pydantic import Field, field_serializer, field_validator
 
 from fgvc._support.files import Record
 from fgvc._support.walking import printable
-from fgvc.images import decode
+from fgvc.images import decode, framing
 from fgvc.images.formats import ImageSource
 from fgvc.images.framing import Frame
 
@@ -41,6 +41,8 @@ class Photo(Record):
     # Where the data set marks them: the whole subject, and named parts of it.
     box: Box | None = None
     parts: dict[str, Box] = {}  # noqa: RUF012  (pydantic copies it)
+    # In a run that zooms: where training found the subject, in 0..1 over the photo.
+    subject: framing.Box | None = None
 
 
 class Skipped(NamedTuple):

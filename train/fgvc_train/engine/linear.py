@@ -8,7 +8,10 @@ _LEAST_SPREAD = 0.2  # of the mean's length
 
 
 def fit_linear(vectors: Tensor, labels: Tensor, offsets: Tensor, penalty: float) -> Tensor:
-    """W [C,D] with the least mean cross-entropy of `vectors` W' + `offsets`, + `penalty` |W|^2."""
+    """W [C,D] with the least mean cross-entropy of `vectors` W' + `offsets`, + `penalty` |W|^2.
+
+    `labels` are class numbers [N], or probabilities [N,C].
+    """
     weight = vectors.new_zeros(offsets.shape[-1], vectors.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [weight], history_size=20, max_iter=100, line_search_fn="strong_wolfe"

@@ -60,7 +60,14 @@ class Trainer:
         self.run, self.model, self.recipe = run, model, run.config.recipe
         self.device, self.group, self.accumulate = resources
         model.to(self.device.place, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.feed = Feed(photos, run.config, model.normalise, self.device, slices=resources.slices)
+        self.feed = Feed(
+            photos,
+            run.config,
+            model.normalise,
+            self.device,
+            slices=resources.slices,
+            glance_size=model.glance_size,
+        )
         self.labels = self.feed.labels("train")
         first_epoch = self._epoch_batches(0)
         model.note_sampling(torch.tensor(self.labels)[torch.tensor(first_epoch).flatten()])

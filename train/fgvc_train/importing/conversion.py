@@ -42,6 +42,11 @@ def import_checkpoint(
             f"{', '.join(sorted(others))} cannot be set for an imported model. --set takes only "
             f"{', '.join(_CHANGEABLE)}."
         )
+    if changes.get("resize") == "zoom":
+        raise SettingsError(
+            "An imported model has no first stage to find the subject. Set resize to crop, squash "
+            "or pad, or train a new run from it with fgvc-train --init and --resize zoom."
+        )
     file = ExternalCheckpoint(checkpoint)
     file.source = source or file.source
     layout = recognise(file, classes if isinstance(classes, str) else None, changes)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgvc._support.files import Record
+from fgvc.bundle.manifest import Zooms
 from fgvc_train.backbones import Backbone, Normalise
 from fgvc_train.config import RunConfig
 from fgvc_train.config.recipe import Recipe
@@ -58,8 +59,13 @@ class Method(nn.Module, ABC):
     training_only: ClassVar[Mapping[str, str]] = {}
     # The neighbours in a batch that belong together.
     group_size: ClassVar[int] = 1
+    # What the manifest says of the deployed graph. See `fgvc.bundle.manifest.Graph`.
+    zooms: ClassVar[Zooms | None] = None
+    choices: ClassVar[Mapping[str, str]] = {}
 
     log_shares: Tensor
+    # Set by a model that is given whole photos at this size, rather than the run's own views.
+    glance_size: int | None = None
 
     def __init__(self, config: RunConfig, backbone: Backbone) -> None:
         super().__init__()

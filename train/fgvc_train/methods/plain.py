@@ -16,7 +16,9 @@ class PlainClassifier(nn.Module):
         self.head = head
 
     def forward(self, images: Tensor) -> Tensors:
-        features = self.backbone(images)
+        return self.outputs(self.backbone(images))
+
+    def outputs(self, features: Features) -> Tensors:
         embedding = self.backbone.pool(features)
         logits = self.head(embedding)
         heatmap = heat_map(features, self.head.weight, logits.argmax(1))

@@ -20,6 +20,7 @@ from fgvc_train.run.tensors import load_tensors
 CONFIG_FILE = "run.json"
 WEIGHTS_FILE = "model.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
+FIRST_STAGE_FOLDER = "small"
 
 
 @dataclass(frozen=True)

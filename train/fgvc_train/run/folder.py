@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from fgvc._support.files import PARTIAL_FILES
 from fgvc._support.walking import printable
 from fgvc_train.errors import RunError
-from fgvc_train.run import CHECKPOINT_FILE, CONFIG_FILE, WEIGHTS_FILE, Run
+from fgvc_train.run import CHECKPOINT_FILE, CONFIG_FILE, FIRST_STAGE_FOLDER, WEIGHTS_FILE, Run
 
 _LOCK_FILE = ".lock"
 
@@ -42,7 +42,8 @@ def run_status(folder: Path, resume: bool) -> RunStatus:
             return RunStatus.STARTED
         Run.open(folder)  # It may be another program's file.
         return RunStatus.NEW if names == {CONFIG_FILE} else RunStatus.CONFIGURED
-    unfinished = CONFIG_FILE in names and WEIGHTS_FILE not in names
+    last = folder / FIRST_STAGE_FOLDER if FIRST_STAGE_FOLDER in names else folder
+    unfinished = CONFIG_FILE in names and not (last / WEIGHTS_FILE).exists()
     remedy = "Continue it with --resume, or choose" if unfinished else "Choose"
     raise RunError(f"{folder} is not empty, and will not be overwritten. {remedy} another --out.")
 

@@ -1,4 +1,4 @@
-"""From a model's readings to an inference response."""
+"""From a model's results to an inference response."""
 
 import struct
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from fastapi import Response
 from numpy.typing import NDArray
 
-from fgvc.answers import Reading
+from fgvc.answers import StageResult
 from fgvc.bundle.manifest import MAIN_GRAPH, Manifest
 from fgvc_serve.http.v2.messages import (
     HEADER_LENGTH,
@@ -53,13 +53,13 @@ def respond(
     model: ServedModel,
     request: InferenceRequest,
     wanted: Sequence[RequestedOutput],
-    readings: Sequence[Reading],
+    results: Sequence[StageResult],
 ) -> Response:
     labels, outputs, blocks = model.card.labels, [], []
     all_binary = bool(request.parameters and request.parameters.binary_data_output)
     for requested in wanted:
         options = requested.parameters or OutputParameters()
-        values = _values(requested.name, readings, labels)
+        values = _values(requested.name, results, labels)
         if options.classification:
             values = _ranked(values, labels, options.classification)
         output = Output(
@@ -85,15 +85,15 @@ def respond(
     return Response(b"".join([head, *blocks]), 200, headers, "application/octet-stream")
 
 
-def _values(name: str, readings: Sequence[Reading], labels: Sequence[str]) -> NDArray[Any]:
+def _values(name: str, results: Sequence[StageResult], labels: Sequence[str]) -> NDArray[Any]:
     match name:
         case "label":
-            return np.array([labels[int(r.row["logits"].argmax())] for r in readings], dtype=object)
+            return np.array([labels[int(r.row["logits"].argmax())] for r in results], dtype=object)
         case "unknown":
-            return np.array([reading.unknown for reading in readings], dtype=bool)
+            return np.array([result.unknown for result in results], dtype=bool)
         case "probabilities":
-            return np.array([reading.probabilities for reading in readings], dtype="<f4")
-    return np.array([reading.row[name] for reading in readings], dtype="<f4")
+            return np.array([result.probabilities for result in results], dtype="<f4")
+    return np.array([result.row[name] for result in results], dtype="<f4")
 
 
 def _ranked(scores: NDArray[Any], labels: Sequence[str], count: int) -> NDArray[Any]:

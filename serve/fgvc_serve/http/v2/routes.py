@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import FastAPI, Path, Request, Response
 
+from fgvc.runtimes import RUNTIMES
 from fgvc_serve.errors import RequestError
 from fgvc_serve.http.admission import RequestContext
 from fgvc_serve.http.operations import OPEN, refuse_any_body, reload_model
@@ -24,7 +25,6 @@ from fgvc_serve.inference.service import Service
 
 Name = Annotated[str, Path(description="A name in /models")]
 
-_PLATFORMS = {"tensorrt": "tensorrt_plan"}
 _TENSOR = {
     "type": "object",
     "required": ["name", "shape", "datatype"],
@@ -93,7 +93,7 @@ def add_protocol(app: FastAPI, service: Service) -> None:
         return ModelMetadata(
             name=name,
             versions=[model.card.version],
-            platform=_PLATFORMS.get(model.card.runtime, "onnx_onnxv1"),
+            platform=RUNTIMES[model.card.runtime].platform,
             inputs=[Tensor(name=inputs.INPUT, datatype="UINT8", shape=[-1, size, size, 3])],
             outputs=outputs.output_tensors(model.route.manifest),
         )
@@ -149,9 +149,9 @@ def add_protocol(app: FastAPI, service: Service) -> None:
                 _require_size(images, model.card.preprocessing.size)
                 wanted = outputs.requested_outputs(message, model.route.manifest)
                 any_stage = {output.name for output in wanted} <= outputs.OF_ANY_STAGE
-                stages = model.route.stages if any_stage else model.route.full_only
-                readings = await context.map(images, partial(model.read, stages=stages))
-        return outputs.respond(model, message, wanted, [model.counted(r) for r in readings])
+                route = model.route if any_stage else model.route.full_only
+                results = await context.map(images, partial(model.run, route=route))
+        return outputs.respond(model, message, wanted, [model.counted(r) for r in results])
 
     @post("/v2/repository/models/{name}/load", dependencies=NO_QUERY)
     async def load_model(name: Name, request: Request) -> dict[str, str]:

@@ -39,8 +39,9 @@ def odd_bundle(bundle_of, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(odd_bundle, bundle_of):
-    bundles, key = (odd_bundle, bundle_of("pci").folder), {"FGVC_API_KEY": KEY}
+def server(odd_bundle, bundle_of, zoom_bundle):
+    bundles = odd_bundle, bundle_of("pci").folder, f"zoom={zoom_bundle.folder}"
+    key = {"FGVC_API_KEY": KEY}
     with running_server(*bundles, "--runtime", "cpu", environment=key) as server:
         yield server
 

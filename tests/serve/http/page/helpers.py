@@ -62,6 +62,14 @@ def expect_picture(card):
     expect(card.locator("img")).not_to_have_js_property("naturalWidth", 0)
 
 
+def shown_box(card, overlay, size):
+    """Where the overlay lies, in pixels of a photo of that size."""
+    image, shown = card.locator("img").bounding_box(), overlay.bounding_box()
+    x, y = shown["x"] - image["x"], shown["y"] - image["y"]
+    edges = x, y, x + shown["width"], y + shown["height"]
+    return [edge * size[0] / image["width"] for edge in edges]
+
+
 def downloaded(page, kind):
     with page.expect_download() as download:
         button(page, f"Download {kind}").click()

@@ -23,6 +23,7 @@ from tests.serve.http.page.helpers import (
     expect_status,
     pick,
     rows,
+    shown_box,
     visit,
 )
 from tests.support import encoded
@@ -47,14 +48,9 @@ def test_answers_overlays_downloads_and_the_curl_line(page, odd_bundle, photos, 
     expect(failed).to_contain_text("not an image")
 
     expect_picture(card)
-    image = card.locator("img").bounding_box()
-    scale = expected.size[0] / image["width"]
     overlays = [card.locator("canvas"), *card.locator(".region").all()]
     for overlay, part in zip(overlays, [expected.heatmap, *expected.regions], strict=True):
-        shown = overlay.bounding_box()
-        x, y = shown["x"] - image["x"], shown["y"] - image["y"]
-        box = np.array([x, y, x + shown["width"], y + shown["height"]]) * scale
-        assert box == pytest.approx(part.box, abs=1.5)
+        assert shown_box(card, overlay, expected.size) == pytest.approx(part.box, abs=1.5)
     page.get_by_label("Heat map").press("Space")
     expect(card.locator("canvas")).to_be_hidden()
 

@@ -105,6 +105,20 @@ def test_answers_overlays_and_a_pair(firefox, server, odd_bundle, photos, tmp_pa
     assert heated != plain
     assert np.abs(np.array(plain.resize((200, 300)), int) - np.rot90(pixels, -1)).mean() < 15
 
+    width, height = image.rect["width"], image.rect["height"]
+    mouse = firefox.actions.sequence("pointer", "mouse", {"pointerType": "mouse"})
+    mouse.pointer_move(0, 0, origin=image).pointer_down()
+    mouse.pointer_move(int(width / 4), int(height / 4), origin=image).pointer_up().perform()
+    find(firefox, ".selection")
+    edges = firefox.find_elements("css selector", "article:first-child form input")
+    box = [int(edge.get_property("value")) for edge in edges]
+    assert box == pytest.approx([100, 150, 150, 225], abs=2)
+    part = fgvc.load(odd_bundle, runtime="cpu").classify(turned, box=box)
+    find(firefox, "#status", "2 of 3")
+    find(firefox, "#results li", f"{100 * part.probability:.1f} %")
+    find(firefox, ".whole").click()
+    find(firefox, "#status", "2 of 3")
+
     find(firefox, ".curl").click()
     find(firefox, ".curl", "Copied")
     find(firefox, "option[value=pci]").click()

@@ -38,6 +38,8 @@ class Scorer(IntEnum):
 
 class DeepLac(Method):
     Settings = DeepLacSettings
+    zooms = "posed"
+    choices: ClassVar = {"poses": "pose_margin"}
     paper_recipe = Recipe(epochs=80, lr=0.001, weight_decay=5e-4)
     auto_changes: ClassVar = {
         # The localiser goes on learning beside the parts, so its own phase can be the short one.

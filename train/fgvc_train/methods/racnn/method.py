@@ -52,6 +52,7 @@ class RaCnnSettings(Record):
 
 class RaCnn(Method):
     Settings = RaCnnSettings
+    zooms = "nested"
     paper_recipe = Recipe(epochs=75, lr=0.001, weight_decay=5e-4)
     # A short run has few steps to spare for phases in which no classifier learns.
     auto_changes: ClassVar = {

@@ -23,10 +23,10 @@ export async function preview(file, signal) {
   return call("preview", file, signal);
 }
 
-/** A request for one photo, or for a pair. `send` gives an answer for each. */
-export function request(model, files) {
+/** A request for one photo, a box in it, or a pair. `send` gives an answer for each photo. */
+export function request(model, files, box) {
   const query = new URLSearchParams({ model: model.name, explain: true });
-  const route = `classify${files.length === 2 ? "/pair" : ""}?${query}`;
+  const route = `classify${files.length === 2 ? "/pair" : ""}?${query}${box ? `&box=${box}` : ""}`;
   const fields = files.map((file, index) => [index ? "partner" : "file", file]);
   return {
     async send(signal) {

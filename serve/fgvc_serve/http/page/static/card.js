@@ -1,5 +1,7 @@
 // One photo with its answer. Labels and names are only ever set as text.
 
+import { PartSelection, placed } from "./selection.js";
+
 // From faint purple to bright yellow: red, green, blue and opacity.
 const HEAT = [[70, 0, 160, 0], [170, 35, 150, 25], [230, 100, 90, 95], [252, 175, 50, 150], [250, 250, 60, 185]];
 const HEAT_SIDE = 128;
@@ -16,8 +18,10 @@ export class Card {
   asked = null; // the model that its answer or error comes from
   failures = 0;
   #inView = false;
+  #selection;
 
-  constructor(file, onview, onretry) {
+  /** Without `onselect`, no part of the photo can be selected. */
+  constructor(file, onview, onretry, onselect) {
     this.file = file;
     this.element = clone("card");
     this.part = (selector) => this.element.querySelector(selector);
@@ -26,12 +30,25 @@ export class Card {
     this.part(".choose input").setAttribute("aria-label", `Compare ${file.name}`);
     this.part(".curl").addEventListener("click", () => this.#copyCurl());
     this.part(".retry").addEventListener("click", () => onretry(this));
+    if (onselect) {
+      this.#selection = new PartSelection(this.part, () => {
+        // If the card shrank until its next answer, the page might scroll under the pointer.
+        this.element.style.minHeight = `${this.element.offsetHeight}px`;
+        this.failures = 0;
+        this.wait();
+        onselect(this);
+      });
+    }
     const note = (entries) => {
       this.#inView = entries.at(-1).isIntersecting;
       if (this.wantsPicture) onview();
     };
     new IntersectionObserver(note, { rootMargin: "100% 0px" }).observe(this.element);
     this.wait();
+  }
+
+  get box() {
+    return this.#selection?.box ?? null;
   }
 
   get picture() {
@@ -55,7 +72,7 @@ export class Card {
   }
 
   get chosen() {
-    return this.part(".choose input").checked;
+    return !this.part(".choose").hidden && this.part(".choose input").checked;
   }
 
   wait() {
@@ -98,21 +115,22 @@ export class Card {
     this.part(".choose").hidden = !canCompare;
     this.part("ol").append(...answer.predictions.map(predictionRow));
 
-    const figure = this.part("figure");
-    figure.style.setProperty("--ratio", answer.size[0] / answer.size[1]);
-    if (answer.heatmap) figure.append(placed(heatCanvas(answer.heatmap.grid), answer.heatmap.box, answer.size));
-    for (const region of answer.regions) figure.append(placed(regionBox(region.name), region.box, answer.size));
+    this.part("figure").style.setProperty("--ratio", answer.size[0] / answer.size[1]);
+    if (answer.heatmap) this.part(".overlays").append(placed(heatCanvas(answer.heatmap.grid), answer.heatmap.box, answer.size));
+    this.part(".overlays").append(...answer.regions.map((region) => regionBox(region, answer.size)));
+    this.#selection?.offer(answer.size);
   }
 
   #reset(state, title, note = "") {
     this.answer = this.error = null;
     this.element.className = state;
+    if (state !== "waiting") this.element.style.minHeight = "";
     setLabel(this.part("h3 bdi"), title);
     this.part(".no-picture").textContent = "";
     this.part(".note").textContent = note;
     this.part(".curl").textContent = "Copy curl";
     this.part("ol").replaceChildren();
-    this.part("figure").replaceChildren(this.part("img"));
+    this.part(".overlays").replaceChildren();
     for (const selector of [".curl", ".choose", ".retry", "code"]) this.part(selector).hidden = true;
   }
 
@@ -134,17 +152,16 @@ function predictionRow({ label, probability }) {
   return row;
 }
 
-function placed(element, [x1, y1, x2, y2], [width, height]) {
-  const shares = { left: x1 / width, top: y1 / height, width: (x2 - x1) / width, height: (y2 - y1) / height };
-  for (const [side, share] of Object.entries(shares)) element.style[side] = `${100 * share}%`;
-  return element;
-}
-
-function regionBox(name) {
-  const box = document.createElement("div");
-  box.className = "region";
-  box.appendChild(document.createElement("bdi")).textContent = name;
-  return box;
+function regionBox({ name, box }, size) {
+  const element = document.createElement("div");
+  element.className = "region";
+  element.appendChild(document.createElement("bdi")).textContent = name;
+  if (name === "zoom") {
+    // Inside a small zoom, the name would hide the subject.
+    const [above, below] = [box[1] / size[1], 1 - box[3] / size[1]];
+    element.classList.add("zoom", above > 0.2 ? "named-above" : below > 0.2 ? "named-below" : "named-inside");
+  }
+  return placed(element, box, size);
 }
 
 /** The values are enlarged first and coloured after, so that the colours keep their order. */

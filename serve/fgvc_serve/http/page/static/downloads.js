@@ -1,8 +1,8 @@
 // The results as files, with the first columns of fgvc-classify.
 
-const COLUMNS = ["path", "label", "probability", "unknown", "error", "model", "version", "variant"];
+const COLUMNS = ["path", "label", "probability", "unknown", "error", "model", "version", "variant", "box"];
 
-const result = ({ file, answer, error, waiting }) => ({ path: file.name, ...answer, error: waiting ? "Not classified yet." : error });
+const result = ({ file, box, answer, error, waiting }) => ({ path: file.name, box, ...answer, error: waiting ? "Not classified yet." : error });
 
 export function downloadJson(cards) {
   save("results.json", "application/json", JSON.stringify({ results: cards.map(result) }));
@@ -11,7 +11,9 @@ export function downloadJson(cards) {
 export function downloadCsv(cards) {
   const rows = cards.map(result).map((fields) => {
     const top = fields.predictions?.[0];
-    const row = { ...fields, label: top?.label, probability: top?.probability.toFixed(6) };
+    // Without the brackets, a spreadsheet would take 100,200,300,400 for one number.
+    const box = fields.box && `[${fields.box.join(", ")}]`;
+    const row = { ...fields, box, label: top?.label, probability: top?.probability.toFixed(6) };
     return COLUMNS.map((column) => row[column]);
   });
   const lines = [COLUMNS, ...rows].map((row) => row.map(cell).join(","));

@@ -11,21 +11,21 @@ const AT_ONCE = 4;
 const TRIES = 3;
 
 const $ = (id) => document.getElementById(id);
-const chosen = () => cards.filter((card) => card.answer && card.chosen);
+const chosen = () => cards.filter((card) => card.chosen);
 const elements = (some) => some.map((card) => card.element);
 
 let cards = [];
 let pair = [];
 let cleared = [];
-const busy = new Set();
-let stop = new AbortController();
+const busy = new Map(); // for each card with a request in progress, what ends that request
+let stopPair = new AbortController();
 
 async function add(files) {
   if (!files.length) return;
   const twins = await twinsOf(files, cards);
   const added = files.map((file, index) => {
     // Firefox reads a changed file's new content through the old card, which then only seems to show it.
-    const card = twins[index]?.file.lastModified === file.lastModified ? twins[index] : new Card(file, refresh, retry);
+    const card = twins[index]?.file.lastModified === file.lastModified ? twins[index] : new Card(file, refresh, retry, reselect);
     card.file = file;
     card.renew();
     return card;
@@ -44,10 +44,16 @@ function retry(...some) {
   refresh();
 }
 
+/** The answer that is on its way is for the card's earlier box. */
+function reselect(card) {
+  busy.get(card)?.abort();
+  refresh();
+}
+
 /** Ends the requests in progress, and drops whatever another model said. */
 function startOver() {
-  stop.abort();
-  stop = new AbortController();
+  for (const stop of [...busy.values(), stopPair]) stop.abort();
+  stopPair = new AbortController();
   showPair([]);
   for (const card of cards) if (card.asked && card.asked !== identity(connection.model)) card.wait();
 }
@@ -65,7 +71,7 @@ function refresh() {
   const parts = [`${answered} of ${cards.length} classified`, unknown && `${unknown} unknown`, failed && `${failed} failed`];
   $("status").textContent = cards.length ? parts.filter(Boolean).join(" · ") : "";
   $("tools").hidden = !cards.length;
-  $("regions-switch").hidden = !connection.model?.regions.length;
+  $("regions-switch").hidden = !connection.model?.regions.length && connection.model?.preprocessing.resize !== "zoom";
   $("compare").hidden = !connection.model?.pairs;
   $("compare").disabled = chosen().length !== 2;
   $("retry").hidden = failed < 2;
@@ -73,8 +79,8 @@ function refresh() {
 }
 
 async function work(card) {
-  const { signal } = stop;
-  busy.add(card);
+  busy.set(card, new AbortController());
+  const { signal } = busy.get(card);
   try {
     if (card.answer) card.picture = URL.createObjectURL(await preview(card.file, signal));
     else await classify([card], signal);
@@ -88,9 +94,11 @@ async function work(card) {
 
 async function classify(some, signal) {
   const { model } = connection;
-  const { send, curl } = request(model, some.map((card) => card.file));
+  const [{ box }] = some;
+  const { send, curl } = request(model, some.map((card) => card.file), box);
+  const canCompare = model.pairs && some.length === 1 && !box; // A pair takes no box.
   for (const card of some) card.begin(identity(model));
-  (await send(signal)).forEach((answer, index) => some[index].show(answer, curl, model.pairs && some.length === 1));
+  (await send(signal)).forEach((answer, index) => some[index].show(answer, curl, canCompare));
 }
 
 function reconnects(error) {
@@ -99,7 +107,7 @@ function reconnects(error) {
 }
 
 async function compare(two) {
-  const { signal } = stop;
+  const { signal } = stopPair;
   const own = two.map((card) => Object.assign(new Card(card.file, refresh, retry), { picture: card.picture }));
   showPair(own);
   $("pair").focus();

@@ -6,6 +6,7 @@ import numpy as np
 
 from fgvc.bundle.agreement import Outputs, require_agreement
 from fgvc.bundle.probes import probe_images
+from fgvc.runtimes import REFERENCE
 from fgvc.runtimes.base import Runtime, RuntimeOptions, concatenate
 from fgvc.runtimes.cpu import CpuRuntime
 from fgvc.runtimes.regions import GraphAtRegions
@@ -30,7 +31,7 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
         # Export has judged what quantising costs. Left to check: that the engine computes the file.
         source, yardstick, spared = file, "the CPU's result", {"embedding", "heatmap"}
     else:
-        source = file.bundle.graph_file(file.graph_name, "cpu", "fp32")
+        source = file.bundle.graph_file(file.graph_name, REFERENCE, "fp32")
         yardstick, spared = "the FP32 graph", set()
     reference = CpuRuntime(source, RuntimeOptions()).run(*probes)
 
@@ -50,5 +51,6 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
         file.precision,
         f"{file.path.name} as {runtime} disagrees with {yardstick}: {{}}. "
         "It will not be used. Choose another runtime or variant.",
-        rerun if "boxes" in reference else None,
+        rerun if file.graph.zooms else None,
+        file.graph.choices,
     )
