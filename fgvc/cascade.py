@@ -112,7 +112,7 @@ class Route:
         pictures = photo.cut([Frame(box, size, size) for box in search.boxes], guard)
 
         def then(rows: Sequence[Row]) -> StageResult | Step:
-            found = search.after([row["subject"] for row in rows])
+            found = search.after(rows)
             if isinstance(found, Search):
                 return partial(self._glance, photo, found)
             best = search.boxes.index(found.tile)
@@ -125,7 +125,7 @@ class Route:
 
     def _framed(self, photo: Overview, subject: Subject | None, guard: Guard | None) -> Picture:
         preprocessing = self.manifest.preprocessing
-        seen = preprocessing.seen(photo.bounds, subject and subject.box)
+        seen = preprocessing.seen(photo.bounds, subject and subject.focus)
         return photo.cut([Frame(seen, preprocessing.size, preprocessing.size)], guard)[0]
 
     def _stands(self, first: StageResult) -> bool:

@@ -14,6 +14,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from fgvc.bundle.agreement import Outputs
 from fgvc.images.framing import Box, tiles, zoom_on
 
 Map = NDArray[np.float32]
@@ -23,7 +24,7 @@ _EDGE = 0.2
 # The background is the map's median, unless that is so high that the subject fills the view.
 _HIGHEST_BACKGROUND = 0.15
 # The side of the subject's box, in standard deviations of its cells.
-_DEVIATIONS = 4
+_DEVIATIONS = 4.2
 # Below this share of its tile, a subject has too few cells to be framed or classified.
 _SMALL = 0.5
 # The last glance shows the subject as large as it is in a close-up.
@@ -41,16 +42,19 @@ _PEAKS, _PEAK_SIDE = 5, 0.55
 
 class Subject(NamedTuple):
     box: Box
+    # Around the cells that the glance attends to most, such as a bird's head. The zoom goes there.
+    focus: Box
     tile: Box  # the glance that shows it
-    peak: float = 1
-    strength: float = 1
+    peak: float
+    strength: float
 
     @property
     def is_small(self) -> bool:
         return max(self.box.shares_of(self.tile).size) < _SMALL
 
-    def surroundings(self, bounds: Box) -> Box:
-        return zoom_on(self.box.scaled(_CONTEXT), bounds)
+
+def surroundings(subject: Box, bounds: Box) -> Box:
+    return zoom_on(subject.scaled(_CONTEXT), bounds)
 
 
 class Search(NamedTuple):
@@ -66,10 +70,11 @@ class Search(NamedTuple):
     def of(cls, bounds: Box) -> "Search":
         return cls(bounds, tiles(bounds))
 
-    def after(self, log_odds: Sequence[Map]) -> "Subject | Search":
-        """`log_odds` has a map [h,w] for each box, of whether a cell shows the subject."""
-        maps = [1 / (1 + np.exp(-np.nan_to_num(values).clip(-20, 20))) for values in log_odds]
-        found = sorted(map(_subject_in, maps, self.boxes), key=lambda subject: -subject.strength)
+    def after(self, glances: Sequence[Outputs]) -> "Subject | Search":
+        """For each box: the log-odds `subject` [h,w] and, from a ViT, its `attention` [h,w]."""
+        maps = [1 / (1 + np.exp(-np.nan_to_num(one["subject"]).clip(-20, 20))) for one in glances]
+        attention = (one.get("attention") for one in glances)
+        found = sorted(map(_subject_in, maps, attention, self.boxes), key=lambda s: -s.strength)
         best = found[0]
         if self.step == "tiles" and best.peak < _CLEAR:
             boxes = [one.tile.part(q) for one in found[:_MOST_QUARTERED] for q in _QUARTERS]
@@ -79,11 +84,11 @@ class Search(NamedTuple):
         if self.step == "quarters":
             return self._replace(boxes=self._around_peaks(maps), step="peaks")
         if self.step != "tiles" and best.peak < _FAINTEST and self.fallback:
-            return best._replace(box=self.fallback)
+            return best._replace(focus=self.fallback)
         if self.step == "surroundings":
             return best
-        boxes = [best.surroundings(self.bounds)]
-        return Search(self.bounds, boxes, "surroundings", best.box)
+        boxes = [surroundings(best.box, self.bounds)]
+        return Search(self.bounds, boxes, "surroundings", best.focus)
 
     def _around_peaks(self, maps: Sequence[Map]) -> list[Box]:
         chances, side = np.stack(maps), _PEAK_SIDE * max(self.boxes[0].size)
@@ -100,15 +105,22 @@ class Search(NamedTuple):
         return [zoom_on(Box.around(*centre, side, side), self.bounds) for centre in centres]
 
 
-def _subject_in(chances: Map, tile: Box) -> Subject:
+def _subject_in(chances: Map, attention: Map | None, tile: Box) -> Subject:
     """The strongest object. Squares favour a few sure cells over many faint ones."""
     peak = float(chances.max())
     heights = chances - min(float(np.median(chances)), _HIGHEST_BACKGROUND, 0.9 * peak)
     _, objects = cv2.connectedComponents((heights >= _EDGE * heights.max()).astype(np.uint8))
     strengths = np.bincount(objects.ravel(), np.square(heights).ravel())[1:]
     cells = heights * (objects == 1 + strengths.argmax())
-    (x, width), (y, height) = _centre_and_side(cells.sum(0)), _centre_and_side(cells.sum(1))
-    return Subject(tile.part(Box.around(x, y, width, height)), tile, peak, float(strengths.max()))
+    box = focus = _box_of(cells, tile)
+    if attention is not None:
+        focus = _box_of(cells * np.square(np.nan_to_num(attention).clip(1e-6, 1)), tile)
+    return Subject(box, focus, tile, peak, float(strengths.max()))
+
+
+def _box_of(weights: Map, tile: Box) -> Box:
+    (x, width), (y, height) = _centre_and_side(weights.sum(0)), _centre_and_side(weights.sum(1))
+    return tile.part(Box.around(x, y, width, height))
 
 
 def _centre_and_side(weights: Map) -> tuple[float, float]:

@@ -113,8 +113,9 @@ def _comparable(
 
 
 def _error(name: str, differences: NDArray[np.float32]) -> float:
-    # A box is made from many cells of the subject's map, so one cell's rounding does not matter.
-    return float(np.abs(differences).mean() if name == "subject" else np.abs(differences).max())
+    # A zoom is placed by many cells of these maps, so one cell's rounding does not matter.
+    errors = np.abs(differences)
+    return float(errors.mean() if name in ("subject", "attention") else errors.max())
 
 
 def _magnitude(name: str, values: NDArray[np.float32], choices: Choices) -> float:

@@ -88,7 +88,9 @@ def test_a_model_that_has_learnt_knows_its_birds_from_other_images(learned_run, 
 def test_every_method_is_calibrated_explains_and_embeds(method, bundle_of):
     bundle, photo = bundle_of(method), probe_images(1, 200, 160)[0]
     classifier = fgvc.load(bundle.folder, runtime="cpu")
-    outputs = classifier.runtime.run([decode(photo, classifier.manifest.preprocessing.frame).pixels])
+    outputs = classifier.runtime.run(
+        [decode(photo, classifier.manifest.preprocessing.frame).pixels]
+    )
     answer = classifier.classify(photo, explain=True)
     temperature = bundle.manifest.calibration("model", "fp32").temperature
     assert answer.probability == pytest.approx(softmax(outputs["logits"] / temperature).max())

@@ -36,7 +36,7 @@ def auto_resize(asked: object, pretrained: bool) -> object:
 def auto_backbone(size: int | None, on_gpu: bool, zoomed: bool = False) -> tuple[str, int]:
     """An input that is `zoomed` in on the subject has the same detail in fewer pixels."""
     if size is None:
-        size = (448 if on_gpu else 224) * (3 if zoomed else 4) // 4
+        size = (336 if on_gpu else 196) if zoomed else (448 if on_gpu else 224)
     # DINOv2's patches of 14 px must fill the input, and half of it for the methods that zoom.
     return "convnext_tiny.fb_in22k" if size % 28 else "vit_small_patch14_dinov2.lvd142m", size
 

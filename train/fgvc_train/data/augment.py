@@ -11,12 +11,14 @@ from fgvc.images import PADDING, Picture, decode
 from fgvc.images.colour import Pixels
 from fgvc.images.formats import ImageSource
 from fgvc.images.framing import Box, Frame, scales, tiles, to_input
-from fgvc.subject import Subject
+from fgvc.subject import surroundings
 from fgvc_train.config import RunConfig
 
 # How far a training zoom strays from the subject, in shares of its side, as a glance's does.
 _ZOOM_SHIFT = 0.1
 _LEAST_CROP = 0.75
+# A glance learns nothing of the class from a zoom that is a smaller share of it than this.
+_FAR = 0.3
 
 
 class View(NamedTuple):
@@ -80,11 +82,12 @@ def random_crop(pixels: Pixels, may_flip: bool, random: np.random.Generator) -> 
 
 
 def glance_frame(subject: Box | None, size: int, width: int, height: int) -> Frame:
-    """The last glance of a search that finds the subject, which is in 0..1 over the photo."""
+    """A glance that shows the subject well. That is given in 0..1 over the photo."""
     bounds = Box(0, 0, width, height)
     box = bounds.part(subject) if subject else bounds
-    found = Subject(box, min(tiles(bounds), key=lambda tile: dist(tile.centre, box.centre)))
-    return Frame(found.surroundings(bounds) if found.is_small else found.tile, size, size)
+    tile = min(tiles(bounds), key=lambda tile: dist(tile.centre, box.centre))
+    is_far = max(box.shares_of(tile).size) < _FAR
+    return Frame(surroundings(box, bounds) if is_far else tile, size, size)
 
 
 def glance_view(

@@ -64,8 +64,7 @@ class Glance(FirstStage):
     def forward(self, images: Tensor) -> Tensors:
         features = self.backbone(images)
         embedding = self.backbone.pool(features)
-        subject = self.subject(features.map)
-        return {"logits": self.head(embedding), "embedding": embedding, "subject": subject}
+        return {"logits": self.head(embedding), "embedding": embedding, **self.subject(features)}
 
     def finish(self, feed: Feed) -> None:
         batches = feed.plain("train", sample_of(feed.photos))
@@ -83,4 +82,4 @@ class _DeployedGlance(PlainClassifier):
         self.subject = subject
 
     def outputs(self, features: Features) -> Tensors:
-        return super().outputs(features) | {"subject": self.subject(features.map)}
+        return {**super().outputs(features), **self.subject(features)}

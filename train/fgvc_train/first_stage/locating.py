@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fgvc._support.machine import usable_cores
 from fgvc._support.parallel import chunks, map_ahead
 from fgvc._support.progress import progress_bar
+from fgvc.bundle.agreement import Outputs
 from fgvc.images import Picture
 from fgvc.images.framing import Box, Frame, tiles
 from fgvc.images.overview import Overview
+from fgvc.runtimes.base import rows
 from fgvc.subject import Search
 from fgvc_train.backbones import Backbone, Normalise
 from fgvc_train.config import RunConfig
@@ -90,7 +91,7 @@ class _Locator:
                     if isinstance(result, Search):
                         searches[index] = result
                     else:
-                        found[index] = result.box.shares_of(searches.pop(index).bounds)
+                        found[index] = result.focus.shares_of(searches.pop(index).bounds)
             yield from (found[index] for index in range(len(overviews)))
 
     def _overviews(self, photos: Sequence[Photo], description: str) -> Iterator[Overview]:
@@ -111,6 +112,6 @@ class _Locator:
         images: Tensor = self._normalise(pixels.to(self._place))
         return images
 
-    def _maps(self, pictures: Sequence[Picture]) -> NDArray[np.float32]:
-        maps: Tensor = self._head(self._backbone(self._images(pictures)).map)
-        return maps.float().cpu().numpy()
+    def _maps(self, pictures: Sequence[Picture]) -> Iterator[Outputs]:
+        maps = self._head(self._backbone(self._images(pictures)))
+        return rows({name: values.float().cpu().numpy() for name, values in maps.items()})

@@ -25,7 +25,7 @@ _PENALTY = 1e-6
 
 
 class SubjectHead(nn.Module):
-    """A map [B,D,h,w] -> the log-odds [B,h,w] that each cell shows the subject."""
+    """Gives the outputs that `fgvc.subject.Search` reads."""
 
     direction: Tensor
     bias: Tensor
@@ -35,7 +35,14 @@ class SubjectHead(nn.Module):
         self.register_buffer("direction", torch.zeros(width))
         self.register_buffer("bias", torch.zeros(()))
 
-    def forward(self, map_: Tensor) -> Tensor:
+    def forward(self, features: Features) -> dict[str, Tensor]:
+        outputs = {"subject": self.log_odds(features.map)}
+        return (
+            outputs if features.attention is None else outputs | {"attention": features.attention}
+        )
+
+    def log_odds(self, map_: Tensor) -> Tensor:
+        """[B,D,h,w] -> [B,h,w], that each cell shows the subject."""
         cells = map_.permute(0, 2, 3, 1)
         lengths = (cells.square().sum(3) + 1e-6).sqrt()
         return (cells * self.direction).sum(3) / lengths + self.bias
@@ -69,7 +76,7 @@ def fit_subject_head(head: SubjectHead, backbone: Backbone, examples: Iterable[E
         head.direction.copy_(slope * direction)
         head.bias.copy_(bias)
         # Where no cell stands out, as in a texture, the map is flat. That must count as seen.
-        peaks = torch.cat([head(map_.float()).amax((1, 2)) for map_ in close_ups])
+        peaks = torch.cat([head.log_odds(map_.float()).amax((1, 2)) for map_ in close_ups])
         head.bias -= peaks.quantile(_UNCLEAR).clamp_max(0)
 
 
