@@ -28,7 +28,7 @@ from fgvc.images.colour import Pixels
 from fgvc.images.formats import ImageSource
 from fgvc.images.framing import Box, Frame
 from fgvc.images.overview import MOST_INPUTS_HELD, Overview
-from fgvc.subject import Search, Subject
+from fgvc.subject import MOST_GLANCES, Search, Subject
 
 
 class Call(NamedTuple):
@@ -57,8 +57,11 @@ class Route:
     @property
     def bytes_held(self) -> int:
         """The most pixels that a photo keeps in memory on its way, besides its upload."""
-        inputs = 2 + MOST_INPUTS_HELD if self.manifest.glances else 1.25
-        return int(3 * inputs * self.manifest.preprocessing.size**2)
+        graphs = self.manifest.graphs
+        full, small = (graphs[g].size ** 2 if g in graphs else 0 for g in (MAIN_GRAPH, SMALL_GRAPH))
+        if self.manifest.glances:
+            return 3 * ((1 + MOST_INPUTS_HELD) * full + MOST_GLANCES * small)
+        return 3 * (full + small)
 
     def start(self, source: ImageSource, box: Box | None = None) -> Step:
         """With `box`, that part of the upright photo is treated as the whole photo."""

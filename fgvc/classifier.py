@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, Self, TypeGuard, TypeVar, cast, overload
 
 import numpy as np
+from PIL import Image
 
 from fgvc._support.machine import usable_cores
 from fgvc._support.parallel import chunks, map_ahead
@@ -22,6 +23,8 @@ from fgvc.runtimes.base import Runtime, RuntimeOptions, rows
 from fgvc.runtimes.selection import open_runtime
 
 T = TypeVar("T")
+
+_PORTION_BYTES = 400 * 2**20
 
 
 class _Pending(NamedTuple):
@@ -174,10 +177,15 @@ class Classifier:
         self, images: Iterable[ImageSource], route: Route, box: Sequence[float] | None = None
     ) -> Iterator[StageResult | ImageError]:
         """The graphs' outputs for each image, along this classifier's route or a variation."""
+        part = None if box is None else Box.checked(box)
+        return chain.from_iterable(self._results(some, route, part) for some in _portions(images))
+
+    def _results(
+        self, images: Iterable[ImageSource], route: Route, part: Box | None
+    ) -> Iterator[StageResult | ImageError]:
         # Several batches at a time, so that those which a first stage sends on still fill one.
         size = self.runtime.max_batch * (1 if route.threshold is None else 4)
         cores, calls = usable_cores(), self.runtime.concurrency
-        part = None if box is None else Box.checked(box)
         starts = (_Pending(image, route.start(image, part)) for image in images)
         photos = map_ahead(_decoded, starts, cores, max(2 * size, cores))
         return chain.from_iterable(map_ahead(self._finish, chunks(photos, size), calls, calls))
@@ -203,6 +211,21 @@ class Classifier:
                     pending[index] = _Pending(image, following)
             states |= zip(pending, _all_decoded(list(pending.values())), strict=True)
         return cast(list[StageResult | ImageError], list(states.values()))
+
+
+def _portions(images: Iterable[ImageSource]) -> Iterator[Iterable[ImageSource]]:
+    """An image is kept until it is answered, so only so many bytes of them are begun at once."""
+    total = 0
+
+    def portion(image: object) -> int:
+        nonlocal total
+        if isinstance(image, Image.Image):
+            total += 4 * image.width * image.height
+        elif isinstance(image, np.ndarray | bytes | bytearray | memoryview):
+            total += image.nbytes if isinstance(image, np.ndarray) else len(image)
+        return total // _PORTION_BYTES
+
+    return (some for _, some in groupby(images, portion))
 
 
 def _all_decoded(photos: Sequence[_Pending]) -> Iterable[_Ready | ImageError]:

@@ -36,6 +36,7 @@ _FAINTEST = 0.2
 # They overlap, so that one of them holds all of a subject that is a fifth of the tile wide.
 _QUARTERS = [Box(x, y, x + 0.6, y + 0.6) for y in (0, 0.4) for x in (0, 0.4)]
 _MOST_QUARTERED = 4
+MOST_GLANCES = _MOST_QUARTERED * len(_QUARTERS)  # in one step
 # How many peaks get a glance of their own, and its side as a share of a quarter's.
 _PEAKS, _PEAK_SIDE = 5, 0.55
 

@@ -92,7 +92,9 @@ def export(run: Run, out: Path, formats: Formats, data: Path | None = None) -> B
             manifest = with_new_variants_calibrated(bundle, plan.held_out, run.photos())
         if plan.checks_budget:
             views = Views(plan.held_out.photos, run.config)
-            manifest = within_budget(Bundle(folder, manifest), views, plan.max_drop)
+            is_same = SMALL_GRAPH in earlier.graphs and plan.max_drop == earlier.max_drop
+            only_int8 = is_same and not plan.calibrates
+            manifest = within_budget(Bundle(folder, manifest), views, plan.max_drop, only_int8)
         finish(folder, out, manifest)
     return Bundle.open(out)
 

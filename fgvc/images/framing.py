@@ -139,7 +139,7 @@ def scales(frame: Frame, zoom: float) -> tuple[float, float]:
 
 def zoom_on(subject: Box, bounds: Box) -> Box:
     """The square around the subject, moved into the photo. It narrows where it does not fit."""
-    side = min(max(subject.size), _LONGEST_TILE * min(bounds.size))
+    side = min(max(*subject.size, LEAST_BOX_SIDE), _LONGEST_TILE * min(bounds.size))
     width, height = (min(side, room) for room in bounds.size)
     x, y = subject.centre
     left = min(max(x - width / 2, bounds.left), bounds.right - width)

@@ -87,7 +87,7 @@ def train_command(
         Literal["zoom", "crop", "squash", "pad"] | None,
         Option(
             help="How to make a photo square: find the subject and zoom in on it, crop its centre, "
-            "squash it, or pad it.  [default: zoom; with --weights none, crop]"
+            "squash it, or pad it.  [default: zoom with a pretrained ViT, else crop]"
         ),
     ] = None,
     balance: Annotated[

@@ -91,8 +91,7 @@ def _begin(request: TrainingRequest, resources: Resources) -> _Start:
     method, origin, seed = method_name(request.method), request.origin(), request.seed or 0
     kind, on_gpu = method_class(method), resources.device.is_gpu
     earlier = request.earlier_run()
-    asked_resize = request.changes.get("resize") or (earlier and earlier.config.recipe.resize)
-    resize = auto.auto_resize(asked_resize, origin != RANDOM)
+    asked = request.changes.get("resize") or (earlier and earlier.config.recipe.resize)
     if earlier:
         name, size = earlier.config.backbone, earlier.config.size
         if request.backbone not in (None, name):
@@ -104,11 +103,19 @@ def _begin(request: TrainingRequest, resources: Resources) -> _Start:
         name, size = PAPER_BACKBONE, PAPER_SIZE
     else:
         # Other backbones, and the regions that some methods cut, are tuned to the usual sizes.
-        zoomed = resize == "zoom" and not request.backbone and not kind.zooms
+        zooms = asked == "zoom" or (not asked and origin != RANDOM)
+        zoomed = zooms and not request.backbone and not kind.zooms
         name, size = auto.auto_backbone(request.size, on_gpu, zoomed)
     name, size = request.backbone or name, size if request.size is None else request.size
     check_size(size)
     backbone = _first_backbone(request, name, size, seed)
+    finds_subjects = auto.finds_subjects(backbone, origin != RANDOM)
+    resize = asked or ("zoom" if finds_subjects else "crop")
+    if resize == "zoom" and not finds_subjects:
+        logger.warning(
+            "Only a pretrained ViT, such as the default backbone, finds a small subject. With this "
+            "one, the zoom will cover most of each photo."
+        )
 
     if request.recipe == "paper":
         defaults = kind.paper_recipe.model_dump()

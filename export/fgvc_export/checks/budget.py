@@ -22,7 +22,7 @@ from fgvc.runtimes import REFERENCE
 from fgvc.runtimes.base import Runtime, rows
 from fgvc_export.checks.stages import open_stages, results_of
 from fgvc_export.checks.statistics import paired_difference
-from fgvc_export.checks.threshold import Logits, Values, choose_threshold, losses
+from fgvc_export.checks.threshold import Logits, Values, choose_threshold, losses, upper_bound
 from fgvc_export.heldout import Views
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,11 @@ class _Outputs(NamedTuple):
     boxes: NDArray[np.float32]
 
 
-def within_budget(bundle: Bundle, views: Views, max_drop: float) -> Manifest:
-    """The manifest with its records and the cascade's threshold. Raises past `max_drop`."""
+def within_budget(bundle: Bundle, views: Views, max_drop: float, only_int8: bool) -> Manifest:
+    """The manifest with its records and the cascade's threshold. Raises past `max_drop`.
+
+    With `only_int8`, the other variants keep their threshold, and so their answers.
+    """
     manifest = bundle.manifest.model_copy(update={"max_drop": max_drop})
     labels, variants = views.labels[:, None], _run_all(bundle, views)
     _require_steady_boxes(variants)
@@ -79,8 +82,14 @@ def within_budget(bundle: Bundle, views: Views, max_drop: float) -> Manifest:
     for stages in variants[1:]:
         runtime, name = stages.runtime, stages.runtime.file.path.name
         record(MAIN_GRAPH, runtime, stages.full)
-        drop = max(100 * float(lost.mean()) for lost in losses(reference, labels, stages.full))
-        if drop <= max_drop:
+        measured, expected = losses(reference, labels, stages.full)
+        if (drop := 100 * max(measured.mean(), expected.mean())) <= max_drop:
+            if (bound := upper_bound(expected.mean(1))) > max_drop:
+                logger.warning(
+                    "With only %d held-out photos, it could lose up to %.1f points on new ones. "
+                    "Name more photos with --data DIR, or check it with fgvc-eval.",
+                    *(len(labels), bound),
+                )
             continue
         loss = (
             f"{name} loses {drop:.1f} points of top-1 accuracy on the {runtime.name} runtime, "
@@ -99,6 +108,9 @@ def within_budget(bundle: Bundle, views: Views, max_drop: float) -> Manifest:
 
     # A precision's runtimes share the highest threshold that any of them needs.
     thresholds: dict[Precision, float] = {}
+    if only_int8:
+        variants, kept = variants[1:], manifest.cascade_threshold
+        thresholds["fp32"] = np.inf if kept is None else kept
     for runtime, full, small, leads, _ in variants:
         own = choose_threshold(leads, small, full, reference, labels, max_drop)
         thresholds[runtime.file.precision] = max(own, thresholds.get(runtime.file.precision, own))

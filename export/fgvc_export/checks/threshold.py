@@ -36,6 +36,12 @@ def losses(reference: Logits, labels: Labels, candidate: Logits) -> tuple[Values
     return measured, chances.max(2) - np.take_along_axis(chances, after[..., None], 2)[..., 0]
 
 
+def upper_bound(expected: Values) -> float:
+    """In points: the most that new photos will probably lose, from each photo's expected loss."""
+    error = np.sqrt(len(expected) * expected.var() + _UNSEEN_LOSS**2) / len(expected)
+    return 100 * float(expected.mean() + _STANDARD_ERRORS * error)
+
+
 def choose_threshold(
     leads: Values, small: Logits, full: Logits, reference: Logits, labels: Labels, max_drop: float
 ) -> float:
@@ -45,13 +51,12 @@ def choose_threshold(
     """
     early, late = (losses(reference, labels, logits) for logits in (small, full))
     candidates = np.sort(leads[np.isfinite(leads)])
-    chosen, count = inf, len(leads)
+    chosen = inf
     for threshold in candidates[:: len(candidates) // _MOST_CANDIDATES + 1][::-1]:
         measured, expected = (
             np.where(leads > threshold, *pair).mean(1) for pair in zip(early, late, strict=True)
         )
-        error = np.sqrt(count * expected.var() + _UNSEEN_LOSS**2) / count
-        if 100 * max(measured.mean(), expected.mean() + _STANDARD_ERRORS * error) > max_drop:
+        if max(100 * measured.mean(), upper_bound(expected)) > max_drop:
             break
         chosen = float(threshold)
     return chosen

@@ -6,7 +6,7 @@ from fgvc_bench.models.untrained import model_or_default, one_pass, sending_on
 
 
 def test_the_default_model_zooms_and_its_peers_does_not():
-    for on_gpu, ours, theirs in (False, 168, 224), (True, 336, 448):
+    for on_gpu, ours, theirs in (False, 196, 224), (True, 336, 448):
         model = model_or_default(None, None, on_gpu)
         assert model[1:] == (ours, "zoom")
         assert one_pass(model, on_gpu) == (model.backbone, theirs, "crop")

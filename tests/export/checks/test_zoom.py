@@ -4,6 +4,8 @@ That the subject is really found takes pretrained weights, in tests/test_real_ph
 """
 
 import shutil
+import weakref
+from base64 import b64encode
 from dataclasses import replace
 
 import httpx
@@ -12,6 +14,7 @@ import pytest
 from PIL import Image
 
 import fgvc
+from fgvc._support.files import write_record
 from fgvc.bundle import Bundle
 from fgvc_bench.harness.serving import running_server
 from fgvc_export.exporting import Formats, export
@@ -131,3 +134,53 @@ def test_every_method_zooms_and_its_own_regions_lie_in_the_zoom(method, birds, s
         assert tuple(region.name for region in own) == classifier.manifest.regions
         for region in own:
             assert min(np.subtract(region.box, zoom.box) * (1, 1, -1, -1)) >= -1
+
+
+def test_the_inference_protocol_tells_the_zoom(zoomed, scenes):
+    (expected,) = fgvc.load(zoomed[1].folder, cascade=False).classify(scenes[-1]).regions
+    image = {
+        "name": "image",
+        "datatype": "BYTES",
+        "shape": [1],
+        "data": [b64encode(scenes[-1]).decode()],
+    }
+    request = {"inputs": [image], "outputs": [{"name": "zoom"}]}
+    with running_server(zoomed[1].folder) as server:
+        response = httpx.post(f"{server.url}/v2/models/dcl/infer", json=request, trust_env=False)
+    assert response.json()["outputs"][0]["data"] == pytest.approx(expected.box, abs=0.501)
+
+
+def test_only_some_of_a_callers_large_images_are_alive_at_once(zoomed, monkeypatch):
+    monkeypatch.setattr("fgvc.classifier._PORTION_BYTES", 5 * 300 * 400 * 3)
+    given, alive = [], []
+
+    def frames():
+        for _ in range(40):
+            alive.append(sum(image() is not None for image in given))
+            given.append(weakref.ref(frame := np.zeros((300, 400, 3), np.uint8)))
+            yield frame
+
+    assert len(fgvc.load(zoomed[1].folder).classify(frames())) == 40
+    assert max(alive) <= 12
+
+
+def test_a_photo_of_a_few_pixels_has_a_zoom_that_is_not_empty(zoomed):
+    classifier = fgvc.load(zoomed[1].folder, cascade=False)
+    random = np.random.default_rng(0)
+    images = [
+        random.integers(256, size=(h, w, 3), dtype=np.uint8)
+        for h in (1, 2, 3, 50)
+        for w in (1, 2, 7)
+    ]
+    for answer in classifier.classify(images):
+        x1, y1, x2, y2 = answer.regions[0].box
+        assert min(x2 - x1, y2 - y1) >= 1
+
+
+@pytest.mark.slow
+def test_adding_int8_keeps_the_other_variants_threshold(zoomed, tmp_path):
+    out = tmp_path / "out"
+    manifest = export(zoomed[0], out, Formats(max_drop=100)).manifest
+    write_record(out / "manifest.json", manifest.model_copy(update={"cascade_threshold": 123}))
+    added = export(zoomed[0], out, Formats(int8=True)).manifest
+    assert added.int8_threshold < added.cascade_threshold == 123

@@ -63,6 +63,8 @@ class Backbone(nn.Module, ABC):
     # Set by a method whose later steps cannot bear this backbone's rounding: any, or INT8's.
     keep_fp32 = False
     quantisable = True
+    # Whether its `Features` have an `attention` in eval mode.
+    has_class_attention = False
     middle_shape: MapShape
     last_shape: MapShape
     # Stage -> the channels of its output.

@@ -27,7 +27,7 @@ class TransformerBackbone(Backbone):
         self._cuts = {stage: len(network.blocks) * stage // LAST for stage in (EARLY, MIDDLE, LAST)}
         self.stage_widths = dict.fromkeys(self._cuts, network.embed_dim)
         last = network.blocks[-1]
-        self._reads_class_token = (
+        self.has_class_attention = (
             network.global_pool == "token"
             and type(last) is Block
             and type(last.attn) is Attention
@@ -54,7 +54,7 @@ class TransformerBackbone(Backbone):
         blocks, tokens = list(self.network.blocks)[self._cuts[stage] :], self._tokens(features)
         tokens = run_layers(blocks[:-1], tokens)
         last = self._features(run_layers([*blocks[-1:], self.network.norm], tokens))
-        if self.training or not blocks or not self._reads_class_token:
+        if self.training or not blocks or not self.has_class_attention:
             return last
         return last._replace(attention=self._class_attention(blocks[-1], tokens))
 

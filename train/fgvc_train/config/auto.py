@@ -28,9 +28,9 @@ _CPU_VIEWS = 3000
 _SHORT_EPOCHS = 10
 
 
-def auto_resize(asked: object, pretrained: bool) -> object:
-    """Finding the subject takes a backbone that already knows objects from their background."""
-    return asked or ("zoom" if pretrained else "crop")
+def finds_subjects(backbone: Backbone, pretrained: bool) -> bool:
+    """A convolutional network's last map is too coarse, and too alike everywhere, to zoom by."""
+    return pretrained and backbone.has_class_attention
 
 
 def auto_backbone(size: int | None, on_gpu: bool, zoomed: bool = False) -> tuple[str, int]:

@@ -67,7 +67,7 @@ def report_cropping(photos: PhotoSet, preprocessing: Preprocessing) -> None:
         logger.warning(
             "--resize crop shows the model only the central square, which is typically %.0f %% of "
             "the photo in %d of the %d training photos. A subject outside it is never seen. To see "
-            "the whole photo, use --resize zoom or --resize pad.",
+            "the whole photo, use --resize pad, or the default backbone with --resize zoom.",
             *(100 * median_low(long), len(long), len(shares)),
         )
 

@@ -11,7 +11,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from fgvc_train.data.photos import Box, Photo
+from fgvc_train.data.photos import Corners, Photo
 from fgvc_train.data.spreadsheet import Row, read_rows
 from fgvc_train.errors import DataError
 
@@ -31,7 +31,7 @@ def with_listed_parts(root: Path, photos: tuple[Photo, ...], data: Path) -> tupl
     for photo in photos:
         spellings[_folded(photo.path)].append(photo.path)
 
-    parts: dict[str, dict[str, Box]] = defaultdict(dict)
+    parts: dict[str, dict[str, Corners]] = defaultdict(dict)
     names: set[str] = set()
     is_empty = True
     for row in read_rows(files[-1], ("path", "part", *_CORNERS)):
@@ -77,7 +77,7 @@ def _photo_path(row: Row, root: Path, spellings: dict[str, list[str]]) -> str:
     return matches[0]
 
 
-def _box(row: Row) -> Box:
+def _box(row: Row) -> Corners:
     x1, y1, x2, y2 = (row.number(corner) for corner in _CORNERS)
     if min(x2 - x1, y2 - y1) <= 1:
         raise row.error(

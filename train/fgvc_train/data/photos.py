@@ -12,13 +12,13 @@ from pydantic import Field, field_serializer, field_validator
 
 from fgvc._support.files import Record
 from fgvc._support.walking import printable
-from fgvc.images import decode, framing
+from fgvc.images import decode
 from fgvc.images.formats import ImageSource
-from fgvc.images.framing import Frame
+from fgvc.images.framing import Box, Frame
 
 Split = Literal["train", "val", "test"]
 # x1, y1, x2, y2 in pixels of the upright photo
-Box = tuple[float, float, float, float]
+Corners = tuple[float, float, float, float]
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -39,10 +39,10 @@ class Photo(Record):
     digest: str = ""
     size: tuple[int, int] | None = None
     # Where the data set marks them: the whole subject, and named parts of it.
-    box: Box | None = None
-    parts: dict[str, Box] = {}  # noqa: RUF012  (pydantic copies it)
+    box: Corners | None = None
+    parts: dict[str, Corners] = {}  # noqa: RUF012  (pydantic copies it)
     # In a run that zooms: where training found the subject, in 0..1 over the photo.
-    subject: framing.Box | None = None
+    subject: Box | None = None
 
 
 class Skipped(NamedTuple):

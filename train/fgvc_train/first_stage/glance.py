@@ -17,7 +17,8 @@ from fgvc_train.methods.plain import PlainClassifier
 
 # Below this side, a glance answers too few photos to pay for itself.
 _USEFUL_SIDE = 112
-_TAUGHT = "logits", "embedding"
+# Of each photo's logits, only the highest are kept, so that many classes need little memory.
+_MOST_TARGETS, _RULED_OUT = 64, -1e4
 _SAMPLE, _SAMPLED_CLASSES = 384, 48
 
 
@@ -42,7 +43,7 @@ class Glance(FirstStage):
         super().__init__(teacher, glance_backbone(teacher.backbone))
         self.subject = SubjectHead(self.backbone.last_shape.channels)
         self.glance_size = self.backbone.size
-        self._targets: Tensors = {}
+        self._targets: list[Tensor] = []
 
     @torch.no_grad()
     def note_targets(self, zooms: Feed, group: ProcessGroup) -> None:
@@ -51,14 +52,17 @@ class Glance(FirstStage):
         for batch in zooms.plain("train", group.shard(range(len(zooms.labels("train"))))):
             with zooms.device.autocast():
                 outputs = self.teacher(batch.images)
-            own.append([part.cpu() for part in (batch.indices, *map(outputs.get, _TAUGHT))])
+            top = outputs["logits"].topk(min(_MOST_TARGETS, len(self.config.labels)))
+            own.append([part.cpu() for part in (batch.indices, outputs["embedding"], *top)])
         seen = [batch for share in group.gather(own) for batch in share]
         indices, *targets = (torch.cat(parts) for parts in zip(*seen, strict=True))
-        self._targets = {n: t[indices.argsort()] for n, t in zip(_TAUGHT, targets, strict=True)}
+        self._targets = [values[indices.argsort()] for values in targets]
 
     def losses(self, batch: Batch) -> Tensors:
         rows, device = batch.indices.cpu(), batch.images.device
-        taught = {name: values[rows].to(device) for name, values in self._targets.items()}
+        embedding, top, classes = (values[rows].to(device) for values in self._targets)
+        logits = top.new_full((len(rows), len(self.config.labels)), _RULED_OUT)
+        taught = {"logits": logits.scatter(1, classes, top), "embedding": embedding}
         return self.distillation_losses(batch.images, taught)
 
     def forward(self, images: Tensor) -> Tensors:

@@ -31,6 +31,8 @@ _DATATYPES = {"f": "FP32", "b": "BOOL", "O": "BYTES"}
 def output_tensors(manifest: Manifest) -> list[Tensor]:
     """The graph's raw outputs, followed by those that the server derives from them."""
     shapes = manifest.graphs[MAIN_GRAPH].outputs | {"probabilities": (len(manifest.labels),)}
+    if manifest.glances:
+        shapes["zoom"] = (4,)
     tensors = [Tensor(name=name, datatype="FP32", shape=[-1, *s]) for name, s in shapes.items()]
     tensors.append(Tensor(name="label", datatype="BYTES", shape=[-1]))
     if manifest.detects_unknown:
@@ -91,6 +93,8 @@ def _values(name: str, results: Sequence[StageResult], labels: Sequence[str]) ->
             return np.array([labels[int(r.row["logits"].argmax())] for r in results], dtype=object)
         case "unknown":
             return np.array([result.unknown for result in results], dtype=bool)
+        case "zoom":
+            return np.array([result.picture.frame.box for result in results], dtype="<f4")
         case "probabilities":
             return np.array([result.probabilities for result in results], dtype="<f4")
     return np.array([result.row[name] for result in results], dtype="<f4")

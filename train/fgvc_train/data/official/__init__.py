@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
-from fgvc_train.data.photos import Box, PhotoSet
+from fgvc_train.data.photos import Corners, PhotoSet
 from fgvc_train.errors import DataError
 
 K = TypeVar("K")
@@ -51,7 +51,7 @@ def table(path: Path) -> dict[str, str]:
     return dict(line.split(maxsplit=1) for line in lines(path))
 
 
-def read_boxes(path: Path, corners: Callable[[str], Box]) -> dict[str, Box]:
+def read_boxes(path: Path, corners: Callable[[str], Corners]) -> dict[str, Corners]:
     """By image id. A copy of a set may come without them."""
     return {image: corners(row) for image, row in table(path).items()} if path.is_file() else {}
 

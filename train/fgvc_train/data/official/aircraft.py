@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fgvc_train.data.official import read_boxes, table
-from fgvc_train.data.photos import Box, Photo, PhotoSet, Split
+from fgvc_train.data.photos import Corners, Photo, PhotoSet, Split
 
 # Each photo ends in a strip with its photographer's name, which could give a class away.
 _BANNER = 20
@@ -24,6 +24,6 @@ def read(root: Path) -> PhotoSet:
     return PhotoSet.of(root, photos, _BANNER)
 
 
-def _corners(row: str) -> Box:
+def _corners(row: str) -> Corners:
     x1, y1, x2, y2 = map(float, row.split())
     return x1 - 1, y1 - 1, x2, y2

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fgvc_train.data.official import lines, read_boxes, readable, table
-from fgvc_train.data.photos import Box, Photo, PhotoSet
+from fgvc_train.data.photos import Corners, Photo, PhotoSet
 
 Point = tuple[float, float]
 
@@ -55,12 +55,12 @@ def _visible_keypoints(folder: Path) -> dict[str, dict[str, Point]]:
     return keypoints
 
 
-def _corners(row: str) -> Box:
+def _corners(row: str) -> Corners:
     x, y, width, height = map(float, row.split())
     return x, y, x + width, y + height
 
 
-def part_boxes(visible: Mapping[str, Point], bird: Box | None) -> dict[str, Box]:
+def part_boxes(visible: Mapping[str, Point], bird: Corners | None) -> dict[str, Corners]:
     """A box for each part with two visible points or more. It may reach past the photo's edge."""
     boxes = {}
     for part, words in _GROUPS.items():
@@ -75,10 +75,10 @@ def part_boxes(visible: Mapping[str, Point], bird: Box | None) -> dict[str, Box]
     return boxes
 
 
-def _around(points: Iterable[Point]) -> Box:
+def _around(points: Iterable[Point]) -> Corners:
     xs, ys = zip(*points, strict=True)
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def _longer_side(box: Box) -> float:
+def _longer_side(box: Corners) -> float:
     return max(box[2] - box[0], box[3] - box[1])
