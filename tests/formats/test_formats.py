@@ -3,7 +3,7 @@
 Each archive was written by the last fgvc of its format, from random weights and generated images.
 `answers.json` holds what that fgvc answered: with no flags up to format 3, and then in FP32, since
 bf16 and OpenVINO's INT8 differ between CPUs. Formats 3 and 4 changed only bundles, and those have
-every variant that a machine without a GPU could export.
+every variant that a machine without a GPU could export. Format 5 has a run of format 3, which zooms.
 """
 
 import json
@@ -37,6 +37,7 @@ def test_a_bundle_answers_as_before(stored):
         assert (answer.version, answer.label) == (before["version"], expected["label"])
         assert answer.probability == pytest.approx(expected["probability"], abs=1e-4)
         assert answer.unknown is before.get("unknown")
+        assert answer.model_dump(mode="json")["regions"] == before["regions"]
 
 
 @pytest.mark.parametrize("stored", ARCHIVES[:2], indirect=True, ids=lambda path: path.name)
@@ -45,6 +46,13 @@ def test_a_new_export_of_a_run_names_the_same_classes(stored):
     export(Run.open(stored / "run"), stored / "bundle", Formats(), stored / "photos")
     again = fgvc.load(stored / "bundle", runtime="cpu").classify(stored / path for path in answers)
     assert [a.label for a in again] == [a["predictions"][0]["label"] for a in answers.values()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ARCHIVES[4:5], indirect=True, ids=lambda path: path.name)
+def test_a_run_that_zooms_exports_to_the_same_model(stored):
+    again = export(Run.open(stored / "run"), stored / "again", Formats(), stored / "photos")
+    assert again.manifest.version == fgvc.load(stored / "bundle").manifest.version
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ def run_with(tmp_path):
 
     def run(backbone, size=(40, 30), pretrained=True, **changes):
         save_tensors(
-            start := tmp_path / "start", create_backbone(backbone, 160).network.state_dict()
+            start := tmp_path / "start.safetensors",
+            create_backbone(backbone, 160).network.state_dict(),
         )
         photos, weights = write_photos(tmp_path / "photos", *paths, size=size), str(start)
         fields = {"backbone": backbone, "size": 64, "changes": {"epochs": 1} | changes}

@@ -44,7 +44,7 @@ class Feed:
     normalise: nn.Module
     device: Device
     # Called before each plain batch. It may raise, to end a long pass.
-    may_go_on: Callable[[], None] = lambda: None
+    check_interrupt: Callable[[], None] = lambda: None
     # The parts into which a batch is cut, to fit in memory.
     slices: int = 1
     # With a size, photos are shown whole, as a glance sees them.
@@ -61,7 +61,7 @@ class Feed:
         with progress_bar() as bar:
             batches = self._load(split, draws, len(indices))
             for batch in bar.track(batches, len(draws), description=f"Viewing {split} photos"):
-                self.may_go_on()
+                self.check_interrupt()
                 yield batch
 
     def augmented(self, draws: Iterable[Draw]) -> Iterator[Batch]:

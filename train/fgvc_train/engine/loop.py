@@ -88,7 +88,7 @@ class Trainer:
     def train(self) -> None:
         resumed = self._resume()
         with deferred_interrupts() as stop, closing(self.metrics):
-            self.feed.may_go_on = stop.raise_if_set
+            self.feed.check_interrupt = stop.raise_if_set
             if self.recipe.warm_start and not resumed:
                 self._warm_start()
             try:
