@@ -56,7 +56,7 @@ class Classifier:
             for graph in sorted(self.manifest.graphs, key=lambda graph: graph != MAIN_GRAPH):
                 if graph == SMALL_GRAPH and not self._needs_first_stage:
                     continue
-                # A paired graph has no INT8, and one graph may bear bf16 where another does not.
+                # A paired graph has no INT8, and one graph may have bf16 where another does not.
                 has_it = any(v.name == variant for v in self.manifest.graphs[graph].variants)
                 instead = "auto" if variant in ("auto", "int8") else "fp32"
                 wanted = variant if has_it or graph == MAIN_GRAPH else instead

@@ -43,11 +43,11 @@ class CpuRuntime(Runtime):
         self._all_cores = self._open(self._cores)
         apart = file.precision == "int8" and 1 < self._cores <= self.max_batch
         self._one_core = self._open(1) if apart else None
-        self._lanes = ThreadPoolExecutor(self._cores, "fgvc-cpu")
+        self._threads = ThreadPoolExecutor(self._cores, "fgvc-cpu")
 
     def close(self) -> None:
         super().close()
-        self._lanes.shutdown()
+        self._threads.shutdown()
 
     def _open(self, threads: int) -> onnxruntime.InferenceSession:
         settings = session_options()
@@ -73,7 +73,7 @@ class CpuRuntime(Runtime):
         if not each or self._one_core is None:
             return compute(self._all_cores, slice(None))
         shares = [slice(start, start + each) for start in range(0, count - left, each)]
-        parts = list(self._lanes.map(partial(compute, self._one_core), shares))
+        parts = list(self._threads.map(partial(compute, self._one_core), shares))
         if left:
             parts.append(compute(self._all_cores, slice(-left, None)))
         return concatenate(parts)

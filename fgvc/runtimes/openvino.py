@@ -34,7 +34,7 @@ _FIRST_CALLS = threading.Lock()
 def import_openvino() -> Any:
     """Without its converter, whose import sends an event to Google Analytics and writes an id.
 
-    OpenVINO has no switch for that, but it bears the converter's absence.
+    OpenVINO has no switch for that, but it works without the converter.
     """
     if "openvino" in sys.modules:
         return sys.modules["openvino"]
@@ -106,9 +106,9 @@ class OpenVinoRuntime(Runtime):
             self._idle.put([])
 
     def _compile(self, model: Any, streams: int) -> Any:
-        # An INT8 graph's float layers use bf16 if export found that the whole graph bears it.
-        bears_bf16 = "bf16" in self.file.bundle.variants(self.file.graph_name, self.name)
-        in_bf16 = self.file.precision != "fp32" and bears_bf16 and has_bf16()
+        # An INT8 graph's float layers use bf16 if export found that the whole graph passes in it.
+        offers_bf16 = "bf16" in self.file.bundle.variants(self.file.graph_name, self.name)
+        in_bf16 = self.file.precision != "fp32" and offers_bf16 and has_bf16()
         settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
             "NUM_STREAMS": streams,

@@ -1,4 +1,4 @@
-"""A graph on the CPU that looks at given regions, as the yardstick for a runtime that chose them.
+"""A graph on the CPU that looks at given regions, as the reference for a runtime that chose them.
 
 The file stays as it is shipped. In memory, the grids at which it samples its regions become inputs.
 """

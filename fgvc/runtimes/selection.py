@@ -126,7 +126,7 @@ def _refuse(bundle: Bundle, graph: str, names: Sequence[str], variant: str) -> N
         raise FgvcError(f"The {runtime} has no variant '{variant}'. Use auto, {', '.join(known)}.")
     present = dict.fromkeys(precision for _, precision in choices(bundle, graph, names))
     how = {
-        "bf16": "to a new --out on a CPU with bf16, which adds it if the model bears it",
+        "bf16": "to a new --out on a CPU with bf16, which adds it if the model passes its check",
         "int8": f"with --int8 --{names[0]}" if RUNTIMES[names[0]].builds_engine else "with --int8",
     }.get(variant, f"with --{variant}")
     raise BundleError(

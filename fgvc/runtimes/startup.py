@@ -28,11 +28,11 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
     size = file.image_shape[0]
     probes = [probe_images(_PROBES, size, size, seed) for seed in range(len(file.graph.inputs))]
     if file.precision == "int8":
-        # Export has judged what quantising costs. Left to check: that the engine computes the file.
-        source, yardstick, spared = file, "the CPU's result", {"embedding", "heatmap"}
+        # Export has measured what quantising costs, so only the engine is left to check.
+        source, described, spared = file, "the CPU's result", {"embedding", "heatmap"}
     else:
         source = file.bundle.graph_file(file.graph_name, REFERENCE, "fp32")
-        yardstick, spared = "the FP32 graph", set()
+        described, spared = "the FP32 graph", set()
     reference = CpuRuntime(source, RuntimeOptions()).run(*probes)
 
     order = np.arange(sum(batch_sizes) + _PROBES) % _PROBES
@@ -49,7 +49,7 @@ def check_against_fp32(runtime: Runtime, batch_sizes: Sequence[int]) -> None:
         {name: values[order] for name, values in reference.items() if name not in spared},
         concatenate(parts),
         file.precision,
-        f"{file.path.name} as {runtime} disagrees with {yardstick}: {{}}. "
+        f"{file.path.name} as {runtime} disagrees with {described}: {{}}. "
         "It will not be used. Choose another runtime or variant.",
         rerun if file.graph.zooms else None,
         file.graph.choices,

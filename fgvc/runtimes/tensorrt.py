@@ -176,7 +176,7 @@ def _create(kind: Callable[[trt.ILogger], T]) -> T:
     except TypeError as error:  # How the bindings report that the library gave them nothing.
         raise RuntimeUnavailableError(
             f"TensorRT {trt.__version__} cannot start; its log above says why. It needs a Turing "
-            "or newer GPU and driver r580 or later. Mend that, or use the cuda runtime."
+            "or newer GPU and driver r580 or later. Fix that, or use the cuda runtime."
         ) from error
 
 

@@ -1,7 +1,7 @@
 """What INT8 and the cascade cost in accuracy, held to one budget.
 
 With 100 held-out photos, one changed answer is a whole point. So where photos are few, each is
-also judged in some random crops.
+also measured in some random crops.
 """
 
 import logging

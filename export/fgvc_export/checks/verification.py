@@ -102,12 +102,12 @@ def verify_graph(
                 yield record
     for name in asked:
         if "int8" in bundle.variants(graph, name):
-            # It is judged with the budget, unless it is an earlier one that only lacks its engine.
+            # The budget measures it, unless it is an earlier one that only lacks its engine.
             open_runtime(bundle, graph, name, "int8", RuntimeOptions()).close()
 
 
 def verify_on_cpus(bundle: Bundle, graph: str, reference: Reference) -> Bundle:
-    """The bundle with the other CPU runtimes' records, and with bf16 if the graph bears it.
+    """The bundle with the other CPU runtimes' records, and with bf16 if the graph passes in it.
 
     Nobody asked for either, so a failure leaves them out rather than stop the export.
     """
@@ -139,7 +139,7 @@ def _refusal(runtime: Runtime) -> str:
         f"{runtime.file.path.name} as {runtime} disagrees with the training model: {{}}. No bundle "
         "was written. "
         + (
-            "This network may not bear FP16: export it without --fp16 and --torch."
+            "FP16 may be too coarse for this network. Export it without --fp16 and --torch."
             if runtime.file.precision == "fp16"
             else "Upgrade torch and onnxscript, or try another backbone."
         )

@@ -34,7 +34,7 @@ def find_gpu(number: int) -> Gpu:
     status, count = cudart.cudaGetDeviceCount()
     if status != cudart.cudaError_t.cudaSuccess:
         raise RuntimeUnavailableError(
-            f"No GPU can be used: {_diagnose(status)}. Mend that, or use the cpu runtime."
+            f"No GPU can be used: {_diagnose(status)}. Fix that, or use the cpu runtime."
         )
     if number >= count:
         raise RuntimeUnavailableError(
