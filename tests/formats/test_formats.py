@@ -3,7 +3,8 @@
 Each archive was written by the last fgvc of its format, from random weights and generated images.
 `answers.json` holds what that fgvc answered: with no flags up to format 3, and then in FP32, since
 bf16 and OpenVINO's INT8 differ between CPUs. Formats 3 and 4 changed only bundles, and those have
-every variant that a machine without a GPU could export. Format 5 has a run of format 3, which zooms.
+every variant that a machine without a GPU could export.
+Format 5 comes with a run of format 3, which zooms.
 """
 
 import json
