@@ -59,7 +59,7 @@ Reports = Annotated[Path, Option(help="The folder for the report.")]
 
 REPORTS = Path("reports")
 _BATCHES = [1, 4]
-_SENT_ON = 45  # as on cub30
+_SENT_ON = 60  # as on cub30
 
 
 def overhead(

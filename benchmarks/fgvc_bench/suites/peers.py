@@ -105,7 +105,7 @@ class Comparison:
         note = "fgvc runs with no flags."
         if precision == "float" and "int8" in cpu_files(bundle):
             flags += ["--variant", _float_variant(bundle)]
-            note = f"fgvc serves {flags[-1]}, with the threshold that was chosen for INT8 as well."
+            note = f"fgvc serves {flags[-1]}, as it would from an export with no flags."
         plain = pytorch_peer(theirs.run)
         usual, size = plain.preprocessing.size, bundle.manifest.preprocessing.size
         crop = plain.preprocessing.model_copy(update={"size": size})
