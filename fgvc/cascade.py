@@ -15,15 +15,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from fgvc.answers import Answer, Row, StageName, StageResult, answer, require_finite
 from fgvc.bundle.calibration import Calibrator
 from fgvc.bundle.manifest import MAIN_GRAPH, PAIR_GRAPH, SMALL_GRAPH, Manifest
-from fgvc.images import Guard, Picture, decode
+from fgvc.images import Guard, Picture, decode, resized
 from fgvc.images.colour import Pixels
 from fgvc.images.formats import ImageSource
 from fgvc.images.framing import Box, Frame
@@ -169,6 +168,4 @@ def lead(first: StageResult) -> float:
 
 def shrink(pixels: Pixels, size: int) -> Pixels:
     """The first stage's input, made from the full model's as it was in training."""
-    if len(pixels) == size:
-        return pixels
-    return cast(Pixels, cv2.resize(pixels, (size, size), interpolation=cv2.INTER_AREA))
+    return resized(pixels, size, size)

@@ -79,7 +79,7 @@ def _inside(pixels: Pixels, shown: Box, frame: Frame) -> tuple[Pixels, Borders]:
     rows, above, below = _span(top, bottom, len(pixels), frame.height)
     columns, before, after = _span(left, right, pixels.shape[1], frame.width)
     size = frame.width - before - after, frame.height - above - below
-    return _resize(pixels[rows, columns], *size), (above, below, before, after)
+    return resized(pixels[rows, columns], *size), (above, below, before, after)
 
 
 def _padded(pixels: Pixels, borders: Borders) -> Pixels:
@@ -149,7 +149,7 @@ def _span(start: float, stop: float, source: int, target: int) -> tuple[slice, i
     return slice(first, last), before, after
 
 
-def _resize(pixels: Pixels, width: int, height: int) -> Pixels:
+def resized(pixels: Pixels, width: int, height: int) -> Pixels:
     """Shrinks by area, which does not alias, and enlarges bilinearly."""
     shrunk = min(width, pixels.shape[1]), min(height, pixels.shape[0])
     for size, filter_ in (shrunk, cv2.INTER_AREA), ((width, height), cv2.INTER_LINEAR):

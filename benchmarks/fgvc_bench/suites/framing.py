@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fgvc._support.progress import progress_bar
 from fgvc.classifier import Classifier
-from fgvc.images import decode
+from fgvc.images import decode, resized
 from fgvc.images.colour import Pixels
 from fgvc.images.formats import ImageSource
 from fgvc.images.framing import Frame
@@ -90,7 +90,7 @@ def _part_of(scene: Pixels, version: Version, random: np.random.Generator) -> Pi
     size, room = np.array(version[:2]), np.array(scene.shape[1::-1])
     width, height = (size * min(room / size) * random.uniform(0.5, 1)).astype(int).clip(1)
     left, top = random.integers(room - (width, height) + 1)
-    return _resized(scene[top : top + height, left : left + width], *version[:2])
+    return resized(scene[top : top + height, left : left + width], *version[:2]).copy()
 
 
 def _scaled(pixels: Pixels, photo: Photo, version: Version) -> Pixels:
@@ -99,12 +99,7 @@ def _scaled(pixels: Pixels, photo: Photo, version: Version) -> Pixels:
     if version.subject:
         left, top, right, bottom = photo.box or (0, 0, _USUAL_SUBJECT * max(width, height), 0)
         scale = min(scale, version.subject / max(right - left, bottom - top))
-    return _resized(pixels, max(1, int(scale * width)), max(1, int(scale * height)))
-
-
-def _resized(pixels: Pixels, width: int, height: int) -> Pixels:
-    filter_ = cv2.INTER_AREA if width < pixels.shape[1] else cv2.INTER_LINEAR
-    return cast(Pixels, cv2.resize(pixels, (width, height), interpolation=filter_))
+    return resized(pixels, max(1, int(scale * width)), max(1, int(scale * height)))
 
 
 def _fade(length: int, room: int) -> NDArray[np.float32]:

@@ -35,8 +35,9 @@ def with_subjects(
 ) -> PhotoSet:
     locator = _Locator(photos, config, glance_backbone(backbone), device)
     wanted = [photo for photo in photos.photos if photo.split != "test"]
+    training = photos.split("train")
     with device.autocast():
-        locator.fit([photos.split("train")[index] for index in sample_of(photos)])
+        locator.fit([training[index] for index in sample_of(photos)])
         found = {photo.path: box for photo, box in zip(wanted, locator.find(wanted), strict=True)}
     located = (
         photo.model_copy(update={"subject": found.get(photo.path)}) for photo in photos.photos
@@ -95,9 +96,10 @@ class _Locator:
             yield from (found[index] for index in range(len(overviews)))
 
     def _overviews(self, photos: Sequence[Photo], description: str) -> Iterator[Overview]:
+        cache = self._config.cache
+
         def overview(photo: Photo) -> Overview:
-            source = self._config.cache.source(self._photos, photo)
-            return Overview.of(source, self._backbone.size, None, None)
+            return Overview.of(cache.source(self._photos, photo), self._backbone.size, None, None)
 
         with progress_bar() as bar:
             tracked = bar.track(photos, description=description)
